@@ -1,6 +1,7 @@
 """Builds the benchmark models as `torch.onnx.export` writes them, and makes inputs for them."""
 
 import argparse
+import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,21 +26,35 @@ def _timm(name: str) -> Recipe:
     return build
 
 
+def _with_statistics(net: Any, size: int) -> Any:
+    """Untrained statistics and zeroed heads let the signal vanish, which would hide errors."""
+    import torch
+
+    for layer in net.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = None
+        elif isinstance(layer, torch.nn.Linear) and not layer.weight.any():
+            layer.reset_parameters()
+    with torch.no_grad():
+        net.train()(_image(size, 8)["input"])
+    return net
+
+
 def torchvision_recipe(name: str, size: int = 224, batch: int = 1) -> Recipe:
     def build() -> tuple[Any, dict[str, Any]]:
-        import torch
         import torchvision
 
-        net = torchvision.models.get_model(name)
-        # Untrained statistics and zeroed heads let the signal vanish, which would hide errors.
-        for layer in net.modules():
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                layer.momentum = None
-            elif isinstance(layer, torch.nn.Linear) and not layer.weight.any():
-                layer.reset_parameters()
-        with torch.no_grad():
-            net.train()(_image(size, 8)["input"])
-        return net, _image(size, batch)
+        return _with_statistics(torchvision.models.get_model(name), size), _image(size, batch)
+
+    return build
+
+
+def _untrained_timm(name: str, size: int, batch: int) -> Recipe:
+    def build() -> tuple[Any, dict[str, Any]]:
+        import timm
+
+        options = {"img_size": size} if name.startswith(("vit", "deit", "mixer", "resmlp")) else {}
+        return _with_statistics(timm.create_model(name, **options), size), _image(size, batch)
 
     return build
 
@@ -72,19 +87,39 @@ HEADLINE: dict[str, Recipe] = {
     "minilm": _encoder("sentence-transformers/all-MiniLM-L6-v2", 32),
 }
 
-# Other families, sizes and batches: a check that the cost model is not fitted to six models.
-WIDE: dict[str, Recipe] = {
-    "resnext50_b2_160": torchvision_recipe("resnext50_32x4d", 160, 2),
-    "regnet_y_400mf": torchvision_recipe("regnet_y_400mf"),
-    "mobilenet_v3_199": torchvision_recipe("mobilenet_v3_large", 199),
-    "shufflenet_v2": torchvision_recipe("shufflenet_v2_x1_0"),
-    "squeezenet_b4": torchvision_recipe("squeezenet1_1", 227, 4),
-    "densenet121": torchvision_recipe("densenet121"),
-    "convnext_tiny": torchvision_recipe("convnext_tiny"),
-    "vgg11_b2_96": torchvision_recipe("vgg11_bn", 96, 2),
-    "vit_b_32": torchvision_recipe("vit_b_32"),
-    "distilbert_b3_45": _encoder("distilbert/distilbert-base-uncased", 45, 3),
-}
+# Other families: how to build each, and its members.
+FAMILIES: list[tuple[Callable[[str, int, int], Recipe], str]] = [
+    (torchvision_recipe, "resnext50_32x4d"),
+    (torchvision_recipe, "regnet_x_400mf regnet_x_800mf regnet_y_400mf regnet_y_800mf"),
+    (torchvision_recipe, "mobilenet_v3_small mobilenet_v3_large"),
+    (torchvision_recipe, "mnasnet0_75 mnasnet1_0 mnasnet1_3"),
+    (torchvision_recipe, "shufflenet_v2_x1_0 shufflenet_v2_x1_5 shufflenet_v2_x2_0"),
+    (torchvision_recipe, "squeezenet1_0 squeezenet1_1"),
+    (torchvision_recipe, "densenet121 densenet169"),
+    (torchvision_recipe, "convnext_tiny convnext_small"),
+    (torchvision_recipe, "vgg11_bn vgg13_bn alexnet"),
+    (torchvision_recipe, "googlenet"),
+    (torchvision_recipe, "swin_t swin_v2_t"),
+    (_untrained_timm, "vit_tiny_patch16_224 vit_small_patch32_224 deit_small_patch16_224"),
+    (_untrained_timm, "mixer_s32_224 mixer_s16_224 resmlp_12_224"),
+    (_untrained_timm, "ghostnet_100 ghostnet_130 lcnet_100 mobilenetv4_conv_small"),
+    (_untrained_timm, "dla34 hrnet_w18_small cspdarknet53 res2net50_26w_4s"),
+    (_untrained_timm, "legacy_xception xception41 rexnet_100 mixnet_s"),
+    (_encoder, "distilbert/distilbert-base-uncased FacebookAI/roberta-base"),
+    (_encoder, "intfloat/e5-small-v2 sentence-transformers/all-mpnet-base-v2"),
+]
+
+
+def draw(seed: int) -> dict[str, Recipe]:
+    """One member of each family at an odd size. Half run at batch 1, and half at batch 8."""
+    rng, drawn = random.Random(seed), {}
+    batches = rng.sample([1, 8] * len(FAMILIES[::2]), len(FAMILIES))
+    for (recipe, members), batch in zip(FAMILIES, batches, strict=True):
+        name = rng.choice(members.split())
+        low, high = (17, 200) if recipe is _encoder else (97, 260)
+        size = rng.randrange(low, high if batch == 1 else (low + high) // 2, 2)
+        drawn[f"{name.rpartition('/')[2]}_b{batch}_{size}"] = recipe(name, size, batch)
+    return drawn
 
 
 def export(recipe: Recipe, path: Path) -> tuple[Any, dict[str, Any]]:
@@ -98,11 +133,11 @@ def export(recipe: Recipe, path: Path) -> tuple[Any, dict[str, Any]]:
     return net, inputs
 
 
-def model_path(name: str) -> Path:
+def model_path(name: str, recipes: dict[str, Recipe] = HEADLINE) -> Path:
     """The ONNX file of a named model, which is exported on first use."""
     path = FOLDER / f"{name}.onnx"
     if not path.exists():
-        export((HEADLINE | WIDE)[name], path)
+        export(recipes[name], path)
     return path
 
 

@@ -6,13 +6,13 @@ import sys
 from collections import defaultdict
 
 import numpy as np
-from models import HEADLINE, WIDE, model_path
+from models import HEADLINE, draw, model_path
 from peak import multiply_adds_per_second
 
 import tilewright as tw
 from tilewright.bench import timing
 from tilewright.bench.peers import PEERS
-from tilewright.target import parse_target
+from tilewright.target import PRECISIONS, parse_target
 
 
 def fresh_feed(model: tw.Model) -> dict[str, np.ndarray]:
@@ -40,23 +40,25 @@ def print_kernels(model: tw.Model, feed: dict[str, np.ndarray], peak: float) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: {' '.join(HEADLINE)}")
-    parser.add_argument("--wide", action="store_true", help=f"run {' '.join(WIDE)}")
+    parser.add_argument("--wide", type=int, metavar="SEED", help="draw models of other families")
     parser.add_argument("--kernels", action="store_true", help="also list each model's kernels")
     parser.add_argument("--against", default=",".join(PEERS))
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--precision", default="float32", choices=PRECISIONS)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=3, help="for each engine and model")
     args = parser.parse_args()
     peers = args.against.replace(",", " ").split()
-    paths = {name: model_path(name) for name in args.names or (WIDE if args.wide else HEADLINE)}
+    recipes = HEADLINE if args.wide is None else draw(args.wide)
+    paths = {name: model_path(name, recipes) for name in args.names or recipes}
     target = parse_target(args.target, args.threads)
     peak = multiply_adds_per_second(target)
     print(f"{target.isa.name}, {args.threads} thread(s), FMA peak {2 * peak / 1e9:.0f} GFLOP/s")
     engines = "".join(f"{name + ' ms':>16}" for name in (timing.OURS, *peers))
-    print(f"{'model':<18}{engines}{'ratio':>8}{'of peak':>9}{'error':>9}")
+    print(f"{'model':<32}{engines}{'ratio':>8}{'of peak':>9}{'error':>9}")
     ratios, worst = [], 0.0
     for name, path in paths.items():
-        model = tw.compile(path, target=args.target, threads=args.threads)
+        model = tw.compile(path, target=args.target, threads=args.threads, precision=args.precision)
         feed = fresh_feed(model)
         results = timing.compare(model, path, peers, feed, args.seconds)
         ours = results[timing.OURS].seconds
@@ -66,12 +68,12 @@ def main() -> None:
         work = sum(step.multiply_adds for step, _ in model.time_steps(feed))
         times = "".join(f"{result.seconds * 1e3:16.3f}" for result in results.values())
         print(
-            f"{name:<18}{times}{ratios[-1]:7.2f}x{work / ours / peak:9.0%}{error:9.0e}", flush=True
+            f"{name:<32}{times}{ratios[-1]:7.2f}x{work / ours / peak:9.0%}{error:9.0e}", flush=True
         )
         if args.kernels:
             print_kernels(model, feed, peak)
     print(f"geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}x")
-    if worst > timing.TOLERANCE:
+    if worst > timing.TOLERANCES[args.precision]:
         sys.exit("an answer is wrong")
 
 

@@ -30,6 +30,7 @@ def compile(
     target: str = "cpu",
     threads: int | None = None,
     shapes: Pins | None = None,
+    precision: str = "float32",
     progress: Track = untracked,
 ) -> Model:
     """Compiles an ONNX or PyTorch model to native code.
@@ -44,9 +45,10 @@ def compile(
             string such as "llvm -mcpu=haswell".
         threads: how many threads a call uses. By default, the cores that this process may use.
         shapes: pins symbolic sizes, by name (`{"batch": 1}`) or by input (`{"x": (1, 3, 8, 8)}`).
+        precision: "float32", or "fast" to let products round their operands to about 11 bits.
         progress: shows progress. It has the signature of `rich.progress.track`.
     """
-    machine, nesting = parse_target(target, threads), None
+    machine, nesting = parse_target(target, threads, precision), None
     examples = example_inputs, example_kwargs, dynamic_shapes
     if importers.is_from_torch(model):
         from tilewright.importers.pytorch.model import import_torch

@@ -204,11 +204,15 @@ def test_refusals(module, message):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_from_pytorch():
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_from_pytorch(is_traced):
     from tilewright.tvm import relay
 
     net, x = small_net(), torch.randn(1, 3, 8, 8)
-    module, params = relay.frontend.from_pytorch(torch.jit.trace(net, x), [("data", x.shape)])
+    if is_traced and not hasattr(torch.jit, "trace"):
+        pytest.skip("this version of torch has dropped TorchScript")
+    source = torch.jit.trace(net, x) if is_traced else net
+    module, params = relay.frontend.from_pytorch(source, [("data", x.shape)])
     assert module["main"].params[0].name_hint == "data"
     run = relay.create_executor("graph", module, params=params).evaluate()
     assert_same(run(x.numpy()).numpy(), net(x))

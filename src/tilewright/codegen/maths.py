@@ -8,11 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from tilewright.loop import expr as ex
-from tilewright.loop.expr import Expr, apply, select
+from tilewright.loop.expr import ROUNDER, Expr, apply, select
 from tilewright.ops.elementwise import polynomial
 
-# Adding this pushes the fraction out of a float32, and leaves the integer in its low bits.
-_ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 0.693359375  # has few bits, so its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
@@ -39,14 +37,14 @@ def _from_bits(x: Expr) -> Expr:
 
 def _exp(x: Expr) -> Expr:
     x = _clamp(x, -104, 89)
-    power = apply("fma", x, math.log2(math.e), _ROUNDER) - _ROUNDER
+    power = apply("fma", x, math.log2(math.e), ROUNDER) - ROUNDER
     rest = apply("fma", power, -_LN2_LOW, apply("fma", power, -_LN2_HIGH, x))
     return apply("scale2", polynomial(rest, _EXP), power)
 
 
 def _scale2(x: Expr, power: Expr) -> Expr:
     """Multiplies by two factors, because one cannot reach both infinity and the denormals."""
-    whole = _bits(power + _ROUNDER) - _bits(ex.const(_ROUNDER, "float32"))
+    whole = _bits(power + ROUNDER) - _bits(ex.const(ROUNDER, "float32"))
     half = apply("shr", whole, 1)
     for part in (half, whole - half):
         x = x * _from_bits(apply("shl", part + 127, 23))
@@ -84,6 +82,14 @@ def _saturating(x: Expr, top: Sequence[float], bottom: Sequence[float], limit: f
     x = _clamp(x, -limit, limit)
     square = x * x
     return _clamp(x * polynomial(square, top) / polynomial(square, bottom), -1, 1)
+
+
+def dot2(left: Expr, right: Expr, total: Expr) -> Expr:
+    """The primitive in plain int32 arithmetic."""
+    for shift in (16, 0):
+        x, y = (apply("shr", apply("shl", word, shift), 16) for word in (left, right))
+        total = total + x * y
+    return total
 
 
 INLINE: dict[str, Callable[..., Expr]] = {

@@ -1,6 +1,6 @@
 """Writes loop nests with `with` statements. Templates are written in it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from tilewright import arith
@@ -69,6 +69,12 @@ class Builder:
 
     def lanes(self, count: int) -> AbstractContextManager[Index]:
         return self.loop("lane", count, "vectorized")
+
+    def any_lane(self, count: int, condition: Callable[[Index], Expr]) -> Expr:
+        found = self.variable("found", ex.FALSE)
+        with self.lanes(count) as lane, self.when(condition(lane)):
+            self.assign(found, ex.TRUE)
+        return found
 
     def allocate(self, name: str, shape: Sequence[Index], dtype: str, scope: Scope) -> Buffer:
         buffer = Buffer(self._unique(name), shape, dtype, scope)

@@ -70,7 +70,13 @@ def _check(value: Any, extent: int, guard: Any, wraps: bool) -> Any:
 
 def evaluate(output: Tensor, arrays: Mapping[Buffer, Array], out: Array | None = None) -> Array:
     """Computes a tensor of known shape. Without `out`, a pure rearrangement gives a view."""
-    known = dict(arrays)
+    return evaluate_into(output, dict(arrays), out)
+
+
+def evaluate_into(output: Tensor, known: dict[Buffer, Array], out: Array | None = None) -> Array:
+    """As `evaluate`, but adds each stage to `known`, so that another tensor can share them."""
+    if output in known and out is not None:
+        out[...] = known[output]
     for tensor in stages(output):
         if tensor not in known:
             known[tensor] = _evaluate_stage(tensor, known, out if tensor is output else None)
@@ -144,7 +150,7 @@ def _evaluate_slab(
             np.broadcast_to(values, extents),
             axis=tuple(range(len(tensor.axes), len(axes))),
             dtype="float64" if primitives.is_float(tensor.dtype) else tensor.dtype,
-            where=evaluate_expr(where, grid, read),
+            where=where is ex.TRUE or evaluate_expr(where, grid, read),
             initial=evaluate_expr(identity(reduction.combiner, tensor.dtype), grid, read),
         )
 

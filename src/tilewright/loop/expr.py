@@ -15,6 +15,9 @@ from tilewright.loop import primitives
 
 Scope = Literal["global", "thread", "register"]
 
+# Adding this pushes the fraction out of a float32, and leaves the integer in its low bits.
+ROUNDER = 1.5 * 2**23
+
 _interned: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 
 

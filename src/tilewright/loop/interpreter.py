@@ -14,7 +14,7 @@ from tilewright import arith
 from tilewright.arith import Index, Symbol
 from tilewright.errors import Error
 from tilewright.loop.evaluate import Array, evaluate, evaluate_expr
-from tilewright.loop.expr import Buffer, Expr, Load
+from tilewright.loop.expr import TRUE, Buffer, Expr, Load
 from tilewright.loop.lower import lower
 from tilewright.loop.stmt import Allocate, Body, For, Function, If, Store
 
@@ -76,7 +76,10 @@ class _Machine:
                     self._memories.pop(stmt.buffer, None)
                 case Store():
                     value = self._value(stmt.value)
-                    memory, at = self._touch(stmt.buffer, map(self._index, stmt.indices), True)
+                    # Any number of lanes may raise one flag.
+                    is_flag = stmt.value is TRUE and stmt.buffer.scope == "register"
+                    indices = map(self._index, stmt.indices)
+                    memory, at = self._touch(stmt.buffer, indices, not is_flag)
                     memory.values.flat[at], memory.is_set.flat[at] = value, True
 
     def _loop(self, loop: For) -> None:

@@ -108,6 +108,11 @@ def _cast(value: Any, dtype: str) -> Any:
     return np.where(value >= high, high, np.where(value <= low, low, inside))
 
 
+def _dot2(left: Any, right: Any, total: Any) -> Any:
+    """Each int32 operand holds two int16. Their two products are added to `total`."""
+    return total + (left << 16 >> 16) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
+
+
 _NUMPY: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -115,6 +120,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "rem": np.fmod,
     "fma": lambda a, b, c: a * b + c,
+    "dot2": _dot2,
     "max": np.maximum,
     "min": np.minimum,
     "neg": np.negative,

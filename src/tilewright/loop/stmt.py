@@ -121,6 +121,7 @@ class Function:
     `constants` are the inputs known at compile time, and `packed` are tensors computed from them
     before any call. Global buffers that are none of these live only during the kernel.
     `parameters` is the order in which a user passes arrays, where that is not inputs first.
+    `dense` are the constants whose values are moderate, and seldom zero.
     """
 
     name: str
@@ -132,6 +133,7 @@ class Function:
     parameters: tuple[Buffer, ...] = ()
     layouts: tuple[Layout, ...] = ()
     is_scheduled: bool = False
+    dense: frozenset[Buffer] = frozenset()
 
     @property
     def params(self) -> tuple[Buffer, ...]:

@@ -1,19 +1,25 @@
 """Makes the kernel of a fused group. Groups that differ only in their tensors share one."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from tilewright import arith
 from tilewright.codegen.llvm.kernel import Stage, write_kernel
 from tilewright.codegen.llvm.objects import ObjectCompiler
-from tilewright.graph.ir import Constant
+from tilewright.graph.ir import Constant, Node
 from tilewright.graph.kernel import is_number, kernel_function, outside_inputs
 from tilewright.graph.passes.fusion import Group
 from tilewright.kernels.cpu import default_schedule
 from tilewright.loop import primitives
 from tilewright.loop.stmt import Function, blocks
+from tilewright.ops.matmul import matmul
+from tilewright.ops.window import conv
 from tilewright.target import Target
 
 _MOST_NAMED_OPERATORS = 6
+_MOST_ZEROS, _LARGEST_WEIGHT = 0.25, 1e15
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +33,30 @@ class Kernel:
     multiply_adds: int = 0
 
 
-def _function_for(group: Group) -> Function:
+def _is_dense(node: Node) -> bool:
+    """Whether these may be learned weights, which suit methods with errors relative to a whole row.
+
+    Many zeros suggest a selection or a filter bank, where a small output ignores large inputs.
+    """
+    if not isinstance(node, Constant) or node.dtype != "float32" or node.rank < 2:
+        return False
+    values = node.array
+    if np.count_nonzero(values == 0) >= values.size * _MOST_ZEROS:
+        return False
+    return bool(values.min() > -_LARGEST_WEIGHT and values.max() < _LARGEST_WEIGHT)
+
+
+def _dense_arguments(group: Group) -> tuple[bool, ...]:
+    weights = {call.args[1] for call in group.calls if call.op in (conv, matmul)}
+    return tuple(x in weights and _is_dense(x) for x in group.arguments)
+
+
+def _function_for(group: Group, dense: tuple[bool, ...]) -> Function:
     name = "_".join(["fused", *(call.op.name for call in group.calls[:_MOST_NAMED_OPERATORS])])
     if isinstance(group.sealed, Function):
         return group.sealed
-    return kernel_function(name, group.calls, group.arguments, [group.output])
+    function = kernel_function(name, group.calls, group.arguments, [group.output])
+    return replace(function, dense=frozenset(itertools.compress(function.inputs, dense)))
 
 
 def _structure(group: Group) -> object:
@@ -63,9 +88,10 @@ class KernelMaker:
         self._made: dict[object, Kernel] = {}
 
     def kernel_for(self, group: Group) -> Kernel:
-        key = _structure(group)
+        dense = _dense_arguments(group)
+        key = _structure(group), dense
         if key not in self._made:
-            self._made[key] = self._make(_function_for(group))
+            self._made[key] = self._make(_function_for(group, dense))
         return self._made[key]
 
     def _make(self, function: Function) -> Kernel:

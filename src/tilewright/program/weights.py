@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tilewright import arith
 from tilewright.graph.ir import Constant, Node
 from tilewright.graph.passes.memory import aligned
-from tilewright.loop.evaluate import Array, evaluate
+from tilewright.loop.evaluate import Array, evaluate_into
 from tilewright.loop.expr import Buffer
 from tilewright.loop.tensor import Tensor, sources
 from tilewright.ops.operator import TensorType
@@ -37,6 +37,8 @@ class Weights:
 
     def filled(self, track: Track) -> Array:
         block = system.allocate(self._nbytes)
+        last: object = None
+        known: dict[Buffer, Array] = {}
         for content, start in track(list(self._starts.items()), "Packing weights"):
             type = _type_of(content)
             out = block[start : start + arith.estimate(type.nbytes)]
@@ -49,7 +51,10 @@ class Weights:
                 for source, node in zip(sources(content[0]), content[1], strict=True)
                 if isinstance(node, Constant)
             }
-            evaluate(content[0], arrays, out)
+            # The packings of one layer come together, and share their early stages.
+            if (bound := (tuple(arrays), content[1])) != last:
+                last, known = bound, arrays
+            evaluate_into(content[0], known, out)
         return block
 
 

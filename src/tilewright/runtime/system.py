@@ -47,6 +47,16 @@ def cpu_features() -> frozenset[str]:
 
 
 @functools.cache
+def cpu_family() -> tuple[str, int]:
+    """The maker of an x86 processor, and its number for the design."""
+    with suppress(OSError, KeyError, ValueError), open("/proc/cpuinfo") as file:
+        lines = [line.partition(":") for line in file.read(1024).splitlines()]
+        fields = {name.strip(): value.strip() for name, _, value in lines}
+        return fields["vendor_id"], int(fields["cpu family"])
+    return "", 0
+
+
+@functools.cache
 def l2_cache_bytes() -> int | None:
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with suppress(OSError, ValueError):

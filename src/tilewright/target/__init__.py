@@ -1,5 +1,5 @@
 """What the compiler knows about processors."""
 
-from tilewright.target.cpu import INSTRUCTION_SETS, InstructionSet, Target, parse_target
+from tilewright.target.cpu import INSTRUCTION_SETS, PRECISIONS, InstructionSet, Target, parse_target
 
-__all__ = ["INSTRUCTION_SETS", "InstructionSet", "Target", "parse_target"]
+__all__ = ["INSTRUCTION_SETS", "PRECISIONS", "InstructionSet", "Target", "parse_target"]

@@ -1,9 +1,12 @@
 """The table of instruction sets, and the target strings that name them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.errors import Error
 from tilewright.runtime import system
+from tilewright.target.cores import Core, core_named, host_cpu
+
+PRECISIONS = ("float32", "fast")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class InstructionSet:
         return f"{self.machine}-unknown-linux-gnu"
 
     @property
+    def has_vnni(self) -> bool:
+        return _VNNI in self.features
+
+    @property
     def runs_here(self) -> bool:
         return self.machine == system.machine() and set(self.features) <= system.cpu_features()
 
@@ -32,6 +39,7 @@ class InstructionSet:
 _SSE4 = ("SSE42", "POPCNT")
 _AVX2 = (*_SSE4, "AVX2", "FMA3", "F16C")
 _AVX512 = (*_AVX2, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
+_VNNI = "AVX512VNNI"
 
 # Best first.
 INSTRUCTION_SETS = {
@@ -81,13 +89,19 @@ class Target:
     isa: InstructionSet
     threads: int
     l2_bytes: int
+    core: Core
+    precision: str
 
     def lanes(self, itemsize: int = 4) -> int:
         return self.isa.vector_bytes // itemsize
 
 
-def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
+def parse_target(
+    text: str = "cpu", threads: int | None = None, precision: str = "float32"
+) -> Target:
     """Takes "cpu", the name of an instruction set, or an "llvm -mcpu=..." string."""
+    if precision not in PRECISIONS:
+        raise Error(f"precision must be {' or '.join(map(repr, PRECISIONS))}, not {precision!r}")
     kind, *flags = str(text).split() or [""]
     options = {flag.lstrip("-").partition("=")[0]: flag.partition("=")[2] for flag in flags}
     if kind not in ("cpu", "llvm", *INSTRUCTION_SETS):
@@ -102,7 +116,17 @@ def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
         threads = int(options["num-cores"])
     isa = INSTRUCTION_SETS.get(kind) or _choose(text, options.get("mtriple"), options.get("mcpu"))
     l2_bytes = system.l2_cache_bytes() if isa.runs_here else None
-    return Target(isa, system.thread_count(threads), l2_bytes or isa.typical_l2)
+    cpu: str | None = options.get("mcpu", "native")
+    if cpu == "native":
+        cpu = host_cpu() if isa.runs_here else None
+        has_vnni = kind not in INSTRUCTION_SETS and _VNNI in system.cpu_features()
+    else:
+        has_vnni = cpu in isa.cpu_names and cpu != "skylake-avx512"
+    # Only code that needs the extension asks for it, so that the rest runs on more machines.
+    if precision == "fast" and isa.name == "avx512" and has_vnni:
+        isa = replace(isa, features=(*isa.features, _VNNI))
+    core = core_named(cpu, isa.name)
+    return Target(isa, system.thread_count(threads), l2_bytes or isa.typical_l2, core, precision)
 
 
 def _choose(text: str, triple: str | None, cpu: str | None) -> InstructionSet:

@@ -55,7 +55,7 @@ def write_kernel(function: Function, isa: InstructionSet) -> tuple[str, list[Sta
         entry = f"stage{number}"
         with module.function(entry, ["ptr", "i64", "i64", "ptr", "ptr"]) as w:
             stages.append(_StageWriter(w, isa, stmt).write(entry))
-    return module.text(), stages
+    return module.text("+avx512vnni,+fast-dpwssd" * isa.has_vnni), stages
 
 
 def _operands(body: Body) -> tuple[list[Buffer], list[Symbol]]:

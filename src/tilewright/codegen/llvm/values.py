@@ -5,6 +5,7 @@ from tilewright.arith import Index, Opaque, Var
 from tilewright.arith.expr import Atom, Binary, terms_of
 from tilewright.codegen import maths
 from tilewright.codegen.llvm import primitives as llvm
+from tilewright.codegen.llvm import x86
 from tilewright.codegen.llvm.writer import FunctionWriter, Value, integer, suffix, type_of, vector
 from tilewright.loop import expr as ex
 from tilewright.loop import narrow, primitives
@@ -103,12 +104,10 @@ class ValueWriter:
 
     def _apply(self, node: Apply, args: list[Value]) -> Value:
         w = self.w
-        if node.op == "scale2" and self.isa.name == "avx512" and args[0].lanes == 16:
-            x, power = w.matched(*args)
-            all_lanes, usual_rounding = integer(-1, "i16"), integer(4, "i32")
-            name = "llvm.x86.avx512.mask.scalef.ps.512"
-            text = w.call_text(name, x.type, x, power, x, all_lanes, usual_rounding)
-            return w.pure(text, x.element, x.lanes, x, power)
+        if instruction := x86.write_instruction(w, self.isa, node.op, args):
+            return instruction
+        if node.op == "dot2":
+            return self.value(maths.dot2(*node.operands))
         if node.op in maths.INLINE and node.dtype == "float32":
             return self.value(maths.INLINE[node.op](*node.operands))
         if node.op == "cast" and self._lacks_conversion(node.operands[0].dtype):

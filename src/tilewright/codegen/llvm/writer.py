@@ -61,9 +61,10 @@ class ModuleWriter:
         body = "\n".join([*writer.entry, *writer.lines, ending])
         self.definitions[name] = f"define hidden {returns} @{name}({signature}) #0 {{\n{body}\n}}"
 
-    def text(self) -> str:
+    def text(self, features: str = "") -> str:
         needed = [text for name, text in self.declarations.items() if name not in self.definitions]
         options = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        options += f' "target-features"="{features}"' * bool(features)
         return "\n".join([*needed, *self.definitions.values(), f"attributes #0 = {{ {options} }}"])
 
 

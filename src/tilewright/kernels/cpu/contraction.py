@@ -15,15 +15,19 @@ from functools import partial
 from tilewright import arith
 from tilewright.arith import Index
 from tilewright.kernels.cpu.product import LeftReader, Product, product_of
-from tilewright.kernels.cpu.tile import TILED_TYPES, RegisterTile, prefetch_share, row_tiles
+from tilewright.kernels.cpu.tile import (
+    TILED_TYPES,
+    RegisterTile,
+    prefetch_share,
+    prefetch_start,
+    row_tiles,
+)
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
 from tilewright.loop.tensor import compute
 from tilewright.schedule.template import Hooks, Site, template
 from tilewright.schedule.tree import need
-
-_NEAR_ELEMENTS = 2048
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,17 @@ def contraction(b: Builder, site: Site, **parameters: int) -> None:
 
 def has_constant_right(site: Site, product: Product) -> bool:
     return product.right_buffer in site.function.constants and product.is_right_distinct
+
+
+def panel_variants(panel: Index, columns: Index, width: int) -> list[tuple[Expr, Index, Index]]:
+    """When each kind of panel applies, its number, and how many columns it has."""
+    if not isinstance(columns, int):
+        return [(ex.TRUE, panel, arith.minimum(width, columns - panel * width))]
+    whole, rest = divmod(columns, width)
+    if not rest or not whole:
+        return [(ex.TRUE, panel, rest or width)]
+    is_whole = ex.below(panel, whole)
+    return [(is_whole, panel, width), (~is_whole, whole, rest)]
 
 
 @dataclass(frozen=True)
@@ -110,23 +125,13 @@ class _Writer:
             kept = self.block_rows if self.chunks != 1 else 0
             sums = b.allocate("partial", [kept, t.width], self.dtype, "thread")
             with b.loop("panel", arith.minimum(t.panels, self.panels - run * t.panels)) as step:
-                for condition, panel, columns in self._panel_variants(run * t.panels + step):
+                variants = panel_variants(run * t.panels + step, p.columns, t.width)
+                for condition, panel, columns in variants:
                     with b.when(condition), b.loop("chunk", self.chunks) as number:
                         right = self._right_reader(batch, panel, number, columns)
                         chunk = _Chunk(batch, first, panel, number, columns, left, right, sums)
                         for tile in row_tiles(b, count, t.rows, p.rows):
                             self._tile(chunk, *tile)
-
-    def _panel_variants(self, panel: Index) -> list[tuple[Expr, Index, Index]]:
-        """When each kind of panel applies, its number, and how many columns it has."""
-        columns, width = self.product.columns, self.tiling.width
-        if not isinstance(columns, int):
-            return [(ex.TRUE, panel, arith.minimum(width, columns - panel * width))]
-        whole, rest = divmod(columns, width)
-        if not rest or not whole:
-            return [(ex.TRUE, panel, rest or width)]
-        is_whole = ex.below(panel, whole)
-        return [(is_whole, panel, width), (~is_whole, whole, rest)]
 
     def _steps(self, chunk: Index) -> Index:
         size, depth = self.tiling.chunk, self.product.depth
@@ -195,9 +200,6 @@ class _Writer:
         t, packed = self.tiling, self.packed
         if packed is not None and t.prefetch:
             tiles = arith.ceildiv(self.block_rows, t.rows)
-            size = arith.product(packed.shape[3:])
-            start = packed.offset((chunk.batch, chunk.panel, chunk.number, *[0] * (len(taps) + 2)))
-            # A lone tile uses the weights as fast as they come, so it looks only a little ahead.
-            start += arith.minimum(size, _NEAR_ELEMENTS + (tiles - 1) * size)
+            start = prefetch_start(packed, (chunk.batch, chunk.panel, chunk.number), tiles)
             turns = arith.ravel((tile, *taps, turn), (1, *self.product.taps, t.chunk // t.unroll))
             prefetch_share(self.b, packed, start, turns, t.width * t.unroll, tiles)

@@ -5,13 +5,11 @@ from dataclasses import asdict
 from tilewright import arith
 from tilewright.kernels.cpu import rows
 from tilewright.kernels.cpu.access import is_contiguous, moving
-from tilewright.kernels.cpu.contraction import has_constant_right
 from tilewright.kernels.cpu.elementwise import schedule_elementwise
 from tilewright.kernels.cpu.inlining import inline_producers, is_tiled, readers
 from tilewright.kernels.cpu.product import product_of
 from tilewright.kernels.cpu.reductions import MOST_UNROLLED_TAPS
-from tilewright.kernels.cpu.tiling import choose_patching, choose_tiling
-from tilewright.kernels.cpu.winograd import suits_winograd
+from tilewright.kernels.cpu.tiling import TEMPLATES, choose_plan
 from tilewright.loop import expr as ex
 from tilewright.loop import primitives
 from tilewright.loop.cost import arithmetic_cost
@@ -85,14 +83,8 @@ def _is_scattered_left(block: Block, anchor: Block) -> bool:
 
 def _schedule_contraction(schedule: Schedule, names: list[str], target: Target) -> None:
     site = Site(schedule.function, [schedule.block(name) for name in names])
-    product = product_of(Hooks(site.blocks))
-    if suits_winograd(site, product.hooks.anchor.tag) and (
-        patching := choose_patching(product, target)
-    ):
-        schedule.apply_template("winograd", names, **asdict(patching))
-        return
-    tiling = choose_tiling(product, has_constant_right(site, product), target)
-    schedule.apply_template("contraction", names, **asdict(tiling))
+    plan = choose_plan(site, product_of(Hooks(site.blocks)), target)
+    schedule.apply_template(TEMPLATES[type(plan)], names, **asdict(plan))
 
 
 def _schedule_rows(schedule: Schedule, target: Target) -> None:

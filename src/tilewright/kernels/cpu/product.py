@@ -14,7 +14,7 @@ from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
 from tilewright.ops.matmul import MatrixProduct
-from tilewright.ops.window import Convolution
+from tilewright.ops.window import Convolution, Slide
 from tilewright.schedule.template import Hooks
 from tilewright.schedule.tree import ScheduleError
 
@@ -36,6 +36,12 @@ class Product:
         self.hooks = hooks
 
     def left(self, batch: Index, row: Index, k: Index) -> Expr:
+        """The left operand, if there is no window."""
+        return self.left_at_tap(batch, row, None, k, ex.TRUE)
+
+    def left_at_tap(
+        self, batch: Index, row: Index, taps: Sequence[Index] | None, k: Index, guard: Expr
+    ) -> Expr:
         raise NotImplementedError
 
     def right(
@@ -91,9 +97,11 @@ class _Matrices(Product):
             column,
         )
 
-    def left(self, batch: Index, row: Index, k: Index) -> Expr:
+    def left_at_tap(
+        self, batch: Index, row: Index, taps: Sequence[Index] | None, k: Index, guard: Expr
+    ) -> Expr:
         at = self.position(batch, row, k)
-        return self.hooks.load(self._tag.left, self._tag.left_at(at[:-2], at[-2], k))
+        return self.hooks.load(self._tag.left, self._tag.left_at(at[:-2], at[-2], k), guard)
 
     def right(
         self, batch: Index, taps: Sequence[Index], k: Index, column: Index, guard: Expr
@@ -119,10 +127,17 @@ class _Pixels(Product):
     def position(self, batch: Index, row: Index, column: Index) -> tuple[Index, ...]:
         return (*arith.unravel(row, self._pixel_shape), batch * self.columns + column)
 
-    def left(self, batch: Index, row: Index, k: Index) -> Expr:
+    def left_at_tap(
+        self, batch: Index, row: Index, taps: Sequence[Index] | None, k: Index, guard: Expr
+    ) -> Expr:
+        window, data = self._tag.window, self._tag.data
         image, *pixel = arith.unravel(row, self._pixel_shape)
-        source = [slide.stride * at for slide, at in zip(self._tag.window, pixel, strict=True)]
-        return self.hooks.load(self._tag.data, (image, *source, batch * self.depth + k))
+        source = list(map(Slide.source, window, pixel, taps or [0] * len(window)))
+        if taps is None:
+            source = [at + slide.before for at, slide in zip(source, window, strict=True)]
+        elif not self._is_pointwise:
+            guard &= ex.all_of(map(ex.within, source, data.shape[1:]))
+        return self.hooks.load(data, (image, *source, batch * self.depth + k), guard)
 
     def right(
         self, batch: Index, taps: Sequence[Index], k: Index, column: Index, guard: Expr

@@ -10,7 +10,7 @@ from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
 from tilewright.loop.rewrite import LoadRule, loads, rewrite
-from tilewright.loop.tensor import Reduce, combine, identity
+from tilewright.loop.tensor import Combiner, Reduce, combine, identity
 from tilewright.schedule.template import Hooks, Site, template
 from tilewright.schedule.tree import need
 
@@ -83,13 +83,17 @@ def fold_lanes(
     with b.lanes(lanes) as lane:
         for other in totals[1:]:
             _accumulate(b, reduction, result, lane, other[lane])
-    while lanes > 1:
-        lanes //= 2
-        half = b.register("half", lanes, dtype)
+    return ex.cast(join_lanes(b, reduction.combiner, result), reduction.value.dtype)
+
+
+def join_lanes(b: Builder, combiner: Combiner, register: Buffer) -> Expr:
+    """Reduces a vector, whose length is a power of two, to one number."""
+    while (lanes := arith.estimate(register.size) // 2) >= 1:
+        half = b.register("half", lanes, register.dtype)
         with b.lanes(lanes) as lane:
-            b.store(half, [lane], ex.apply(reduction.combiner, result[lane], result[lane + lanes]))
-        result = half
-    return ex.cast(result[0], reduction.value.dtype)
+            b.store(half, [lane], ex.apply(combiner, register[lane], register[lane + lanes]))
+        register = half
+    return register[0]
 
 
 @template

@@ -1,7 +1,7 @@
 """The register tile: sums of outer products, for every template and instruction set."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from tilewright import arith
 from tilewright.arith import Index
@@ -13,6 +13,10 @@ from tilewright.loop.tensor import combine
 
 LINE_BYTES = 64
 TILED_TYPES = ("float32", "float64", "int32")
+_NEAR_ELEMENTS = 2048
+
+# Gives a left operand by its row, or a right one by its column.
+Operand = Callable[[Index], Expr]
 
 
 class RegisterTile:
@@ -34,22 +38,37 @@ class RegisterTile:
                 start = value(row, offset + lane) if value else ex.const(0, self._dtype)
                 self._b.store(total, [lane], start)
 
-    def add_product(self, left: Callable[[Index], Expr], right: Callable[[Index], Expr]) -> None:
-        """Adds `left(row) * right(column)`, loading each operand once."""
-        b = self._b
-        vectors = {
-            offset: b.register("right", self._lanes, self._dtype) for offset in self._offsets
-        }
-        factor = b.register("left", self._lanes, self._dtype)
-        with b.lanes(self._lanes) as lane:
-            for offset, vector in vectors.items():
-                b.store(vector, [lane], right(offset + lane))
-            products = {offset: factor[lane] * vector[lane] for offset, vector in vectors.items()}
+    def _loaded(self, right: Operand, lane: Index) -> dict[int, Expr]:
+        """Each in a register, so that it is read once."""
+        return {offset: self._held(right(offset + lane), lane) for offset in self._offsets}
+
+    def _held(self, value: Expr, lane: Index) -> Expr:
+        register = self._b.register("operand", self._lanes, self._dtype)
+        self._b.store(register, [lane], value)
+        return register[lane]
+
+    def _add(self, cell: tuple[Index, int], lane: Index, x: Expr, y: Expr, op: str = "") -> None:
+        total = self._totals[cell]
+        value = ex.apply(op, x, y, total[lane]) if op else combine("add", total[lane], x * y)
+        self._b.store(total, [lane], value)
+
+    def add_product(self, left: Operand, right: Operand, op: str = "") -> None:
+        """Adds `left(row) * right(column)`, or else applies `op` to them and the total."""
+        with self._b.lanes(self._lanes) as lane:
+            vectors = self._loaded(right, lane)
             for row in self._rows:
-                b.store(factor, [lane], left(row))
-                for offset, product in products.items():
-                    total = self._totals[row, offset]
-                    b.store(total, [lane], combine("add", total[lane], product))
+                factor = self._held(left(row), lane)
+                for offset, vector in vectors.items():
+                    self._add((row, offset), lane, factor, vector, op)
+
+    def add_pair(self, first: tuple[Operand, Operand], second: tuple[Operand, Operand]) -> None:
+        """For two steps' left and right operands (x0, y0) and (x1, y1), adds (x0 + y1)(x1 + y0)."""
+        with self._b.lanes(self._lanes) as lane:
+            y0, y1 = self._loaded(first[1], lane), self._loaded(second[1], lane)
+            for row in self._rows:
+                x0, x1 = self._held(first[0](row), lane), self._held(second[0](row), lane)
+                for offset in self._offsets:
+                    self._add((row, offset), lane, x0 + y1[offset], x1 + y0[offset])
 
     def results(self, columns: Index | None = None) -> Iterator[tuple[Index, Index, Expr]]:
         """Yields each row, column and sum, inside vector loops, for the first `columns` columns."""
@@ -69,17 +88,45 @@ def row_tiles(
     Whole tiles come first, then exactly the rows that are left, so none is wasted: one tile if that
     number is known, or else its powers of two. Only the last block of `all_rows` may have any left.
     """
-    whole, left = count // height, count % height
+    whole = count // height
     if arith.bounds(all_rows)[1] >= height:
         with b.loop("tile", whole) as tile:
             yield tile, tile * height, height
+    for first, part in _short_tiles(b, count % height, height, all_rows):
+        yield whole, whole * height + first, part
+
+
+def tile_heights(
+    b: Builder, rows: Index, height: int, all_rows: Index
+) -> Iterator[tuple[Index, int]]:
+    """As `row_tiles`, for at most `height` rows: yields the first row and height of each tile."""
+    is_whole = ex.TRUE if all_rows % height == 0 else ex.at_most(height, rows)
+    if arith.bounds(all_rows)[1] >= height:
+        with b.when(is_whole):
+            yield 0, height
+    with b.when(~is_whole):
+        yield from _short_tiles(b, rows, height, all_rows)
+
+
+def _short_tiles(
+    b: Builder, left: Index, height: int, all_rows: Index
+) -> Iterator[tuple[Index, int]]:
     if isinstance(rest := all_rows % height, int):
         with b.when(ex.below(0, left)):
-            yield from [(whole, whole * height, rest)] * (rest > 0)
+            yield from [(0, rest)] * (rest > 0)
         return
     for part in (1 << bit for bit in reversed(range((height - 1).bit_length()))):
         with b.when(ex.at_most(part, left % (2 * part))):
-            yield whole, whole * height + left // (2 * part) * 2 * part, part
+            yield left // (2 * part) * 2 * part, part
+
+
+def prefetch_start(weights: Buffer, block: Sequence[Index], tiles: Index) -> Index:
+    """Where to begin fetching while `tiles` tiles use the block at these leading indices."""
+    inner = weights.shape[len(block) :]
+    size = arith.product(inner)
+    # A lone tile uses the weights as fast as they come, so it looks only a little ahead.
+    ahead = arith.minimum(size, _NEAR_ELEMENTS + (tiles - 1) * size)
+    return weights.offset((*block, *[0] * len(inner))) + ahead
 
 
 def prefetch_share(

@@ -12,13 +12,14 @@ out non-finite is therefore computed again by the definition.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 
 from tilewright import arith
 from tilewright.arith import Index
-from tilewright.kernels.cpu.tile import RegisterTile, prefetch_share, row_tiles
+from tilewright.kernels.cpu.methods import multiplier_for
+from tilewright.kernels.cpu.multiplier import Panel
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
@@ -40,6 +41,7 @@ class Patching:
     vectors: int  # across a register tile, and so across a panel
     tiles: int  # in a task
     panels: int  # in a task
+    method: str = "plain"
 
 
 def suits_winograd(site: Site, conv: object) -> bool:
@@ -54,13 +56,11 @@ def suits_winograd(site: Site, conv: object) -> bool:
 @template
 def winograd(b: Builder, site: Site, **parameters: int) -> None:
     """Takes the fields of `Patching`."""
-    hooks, patching = Hooks(site.blocks), Patching(**parameters)
+    hooks, patching = Hooks(site.blocks), Patching(**parameters)  # type: ignore[arg-type]
     message = "it takes a plain 3x3 float32 convolution, channels-last, with constant weights"
     need(suits_winograd(site, hooks.anchor.tag), message)
-    need(
-        patching.side in POINTS and min(parameters.values()) >= 1,
-        "sides are 2 or 4, sizes positive",
-    )
+    sizes = patching.lanes, patching.rows, patching.vectors, patching.tiles, patching.panels
+    need(patching.side in POINTS and min(sizes) >= 1, "sides are 2 or 4, sizes positive")
     _Writer(b, site, hooks, patching).write()
 
 
@@ -135,7 +135,9 @@ class _Writer:
             arith.ceildiv(self.columns, self.width),
         )
         self.block = arith.minimum(patching.tiles * patching.rows, self.patches)
-        self.weights = site.pack(self._transformed_weights())
+        self.multiplier = multiplier_for(patching.method)(
+            b, site, self._transformed_weights(), patching.lanes, patching.rows
+        )
 
     def _transformed_weights(self) -> Tensor:
         side, rest = self.p.side, (self.depth, self.width)
@@ -153,7 +155,12 @@ class _Writer:
 
         plain = compute("plain", (self.panels, 3, 3, *rest), padded)
         half = compute("half", (self.panels, self.span, 3, *rest), down)
-        return compute("transformed", (self.panels, self.span, self.span, *rest), across)
+        whole = compute("transformed", (self.panels, self.span, self.span, *rest), across)
+        return compute(
+            "points",
+            (1, self.panels, self.span**2, *rest),
+            lambda _, panel, point, *at: whole[(panel, point // self.span, point % self.span, *at)],
+        )
 
     def write(self) -> None:
         b, p, span = self.b, self.p, self.span
@@ -164,17 +171,20 @@ class _Writer:
         ):
             first = block * size
             count = size if self.patches % size == 0 else arith.minimum(size, self.patches - first)
-            # Odd sizes keep the points of one patch in different sets of the cache.
-            odd = self.block + 1 - self.block % 2
-            pitch = (arith.ceildiv(self.depth, p.lanes) // 2 * 2 + 1) * p.lanes
-            inputs = b.allocate("inputs", [span, span, odd, pitch], "float32", "thread")
-            products = b.allocate("products", [span, span, odd, self.width], "float32", "thread")
+            inputs = self.multiplier.allocate(span**2, self.block)
+            products = b.allocate("products", [*inputs.shape[:2], self.width], "float32", "thread")
             with b.loop("patch", count) as patch:
                 self._transform_input(first + patch, inputs, patch)
+            with b.loop("point", span**2) as point:
+                self.multiplier.prepare(0, point, count)
             with b.loop("panel", arith.minimum(p.panels, self.panels - run * p.panels)) as step:
                 panel = run * p.panels + step
-                with b.loops("point", [span, span]) as point:
-                    self._multiply(inputs, products, count, panel, point)
+                with b.loop("point", span**2) as point:
+                    weights = Panel(0, panel, point, self.width)
+                    for row, column, total in self.multiplier.products(
+                        weights, count, self.patches
+                    ):
+                        b.store(products, (point, row, column), total)
                 with b.loop("patch", count) as patch:
                     self._transform_output(first + patch, products, patch, panel)
 
@@ -209,25 +219,7 @@ class _Writer:
             with b.loop("x", self.span) as x:
                 values = self._loaded([half[x, y, lane] for y in line], lane)
                 for point, value in enumerate(_into_points(side, values)):
-                    b.store(inputs, (point, x, row, channel), value)
-
-    def _multiply(
-        self, inputs: Buffer, products: Buffer, count: Index, panel: Index, point: Sequence[Index]
-    ) -> None:
-        b, p = self.b, self.p
-        following = self.weights.offset((panel, point[0], point[1] + 1, 0, 0))
-        tiles = arith.ceildiv(self.block, p.rows)
-        for number, first, height in row_tiles(b, count, p.rows, self.patches):
-            tile = RegisterTile(b, first, height, p.vectors, p.lanes, "float32")
-            tile.fill()
-            with b.loop("k", self.depth) as k:
-                prefetch_share(
-                    b, self.weights, following, number * self.depth + k, self.width, tiles
-                )
-                left = partial(lambda k, row: inputs[(*point, row, k)], k)
-                tile.add_product(left, partial(lambda *at: self.weights[(panel, *point, *at)], k))
-            for row, column, total in tile.results():
-                b.store(products, (*point, row, column), total)
+                    b.store(inputs, (point * self.span + x, row, channel), value)
 
     def _transform_output(self, patch: Index, products: Buffer, row: Index, panel: Index) -> None:
         b, side, lanes, line = self.b, self.p.side, self.p.lanes, range(self.span)
@@ -244,7 +236,9 @@ class _Writer:
         for column, lane in b.vectors("column", columns, lanes):
             channel = panel * self.width + column
             with b.loop("x", self.span) as x:
-                values = self._loaded([products[y, x, row, column] for y in line], lane)
+                values = self._loaded(
+                    [products[y * self.span + x, row, column] for y in line], lane
+                )
                 for y, value in enumerate(_into_pixels(side, values)):
                     b.store(half, (y, x, lane), value)
             # Zero times every pixel: NaN exactly if one of them is not finite.
