@@ -12,6 +12,7 @@ from peak import multiply_adds_per_second
 import tilewright as tw
 from tilewright.bench import timing
 from tilewright.bench.peers import PEERS
+from tilewright.bench.tolerance import FAST_TOLERANCE, allowed_error
 from tilewright.target import PRECISIONS, parse_target
 
 
@@ -56,7 +57,7 @@ def main() -> None:
     print(f"{target.isa.name}, {args.threads} thread(s), FMA peak {2 * peak / 1e9:.0f} GFLOP/s")
     engines = "".join(f"{name + ' ms':>16}" for name in (timing.OURS, *peers))
     print(f"{'model':<32}{engines}{'ratio':>8}{'of peak':>9}{'error':>9}")
-    ratios, worst = [], 0.0
+    ratios, wrong = [], []
     for name, path in paths.items():
         model = tw.compile(path, target=args.target, threads=args.threads, precision=args.precision)
         feed = fresh_feed(model)
@@ -64,17 +65,20 @@ def main() -> None:
         ours = results[timing.OURS].seconds
         ratios.append(min((results[peer].seconds for peer in peers), default=ours) / ours)
         error = max(result.difference for result in results.values())
-        worst = max(worst, error)
+        allowed = allowed_error(args.precision, error, path, feed)
+        wrong += [name] * (error > allowed)
+        note = f"  (float16 operands: {allowed:.0e})" * (allowed > FAST_TOLERANCE)
         work = sum(step.multiply_adds for step, _ in model.time_steps(feed))
         times = "".join(f"{result.seconds * 1e3:16.3f}" for result in results.values())
         print(
-            f"{name:<32}{times}{ratios[-1]:7.2f}x{work / ours / peak:9.0%}{error:9.0e}", flush=True
+            f"{name:<32}{times}{ratios[-1]:7.2f}x{work / ours / peak:9.0%}{error:9.0e}{note}",
+            flush=True,
         )
         if args.kernels:
             print_kernels(model, feed, peak)
     print(f"geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}x")
-    if worst > timing.TOLERANCES[args.precision]:
-        sys.exit("an answer is wrong")
+    if wrong:
+        sys.exit(f"the answers of {', '.join(wrong)} are wrong")
 
 
 if __name__ == "__main__":

@@ -107,6 +107,16 @@ def assert_close(results, expected, tolerance=1e-5):
         np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance * scale)
 
 
+def numpy_conv(x, w, window, groups):
+    x = np.pad(x, [(0, 0), *[(slide.before, slide.after) for slide in window], (0, 0)])
+    views = np.lib.stride_tricks.sliding_window_view(x, [slide.span for slide in window], (1, 2))
+    down, across = window
+    views = views[:, :: down.stride, :: across.stride, :, :: down.dilation, :: across.dilation]
+    views = views.reshape(*views.shape[:3], groups, -1, *views.shape[4:])
+    y = np.einsum("nhwgcij,ijcgo->nhwgo", views, w.reshape(*w.shape[:3], groups, -1), optimize=True)
+    return y.reshape(*y.shape[:3], -1)
+
+
 def fenced(array, at_end):
     """A copy that touches a forbidden page, so that reaching past that side of it crashes."""
     pages = -(-array.nbytes // mmap.PAGESIZE)
@@ -208,7 +218,8 @@ def run_function(function, inputs, target="cpu"):
     code = system.load_code(linker.image().code, linker.image().imports)
     arrays = dict(zip(function.inputs, inputs, strict=True))
     arrays |= {buffer: evaluate(tensor, arrays) for buffer, tensor in function.packed.items()}
-    unset = {x: np.full(x.shape, np.nan, x.dtype) for stage in stages for x in stage.buffers}
+    made = {x for stage in stages for x in stage.buffers} - arrays.keys()
+    unset = {x: np.full(x.shape, np.nan, x.dtype) for x in made}
     arrays = {buffer: fenced(array, at_end=True) for buffer, array in (unset | arrays).items()}
     for stage in stages:
         operands = np.array([1, *(arrays[buffer].ctypes.data for buffer in stage.buffers)])

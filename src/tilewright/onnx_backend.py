@@ -25,9 +25,11 @@ MOST_SPECIALISATIONS = 16
 class PreparedModel(base.BackendRep):
     """`compiled` holds the specialisations that are kept, the last one used first."""
 
-    def __init__(self, model: onnx.ModelProto, target: str, threads: int | None) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, target: str, threads: int | None, precision: str
+    ) -> None:
         self._importer, self._threads = Importer(model), threads
-        self._target = parse_target(target, threads)
+        self._target = parse_target(target, threads, precision)
         self._inputs = [value.name for value in self._importer.declared]
         self._outputs = [value.name for value in model.graph.output]
         self._results = base.namedtupledict("Outputs", self._outputs)
@@ -85,7 +87,7 @@ def _type_of(value: Any, name: str) -> onnx.TypeProto:
 
 
 class Backend(base.Backend):
-    """The options `target` and `threads` are those of `tilewright.compile`."""
+    """The options `target`, `threads` and `precision` are those of `tilewright.compile`."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
@@ -100,7 +102,8 @@ class Backend(base.Backend):
         # It compiles later, by when the caller may have changed the model.
         own = onnx.ModelProto()
         own.CopyFrom(model)
-        return PreparedModel(own, kwargs.get("target", "cpu"), kwargs.get("threads"))
+        target, precision = kwargs.get("target", "cpu"), kwargs.get("precision", "float32")
+        return PreparedModel(own, target, kwargs.get("threads"), precision)
 
     @classmethod
     def run_node(

@@ -20,7 +20,7 @@ from tilewright.pipeline import build
 from tilewright.runtime.model import Model
 from tilewright.target import parse_target
 
-_OPTIONS = {"target": "cpu", "threads": None, "freeze": False}
+_OPTIONS = {"target": "cpu", "threads": None, "precision": "float32", "freeze": False}
 # Weights that have changed this often are passed as inputs from then on.
 _MOST_FREEZES = 3
 _PROBES = 16
@@ -142,8 +142,8 @@ class _Compiled:
             fixed = dict(numbers) | {k: weight.tensor for k, weight in self._frozen.items()}
             threads = self._settings["threads"]
             graph = optimize(import_traced(self._module, fixed))
-            program = build(graph, parse_target(self._settings["target"], threads))
-            self._models[numbers] = Model(program, threads)
+            target = parse_target(self._settings["target"], threads, self._settings["precision"])
+            self._models[numbers] = Model(build(graph, target), threads)
         return self._models[numbers]
 
 

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from support import EFFORT, HOST_TARGETS, assert_close, run_function
+from support import EFFORT, HOST_TARGETS, assert_close, numpy_conv, run_function
 
 from tilewright.codegen.llvm.kernel import write_kernel
 from tilewright.codegen.llvm.machine import assembly
@@ -19,16 +19,6 @@ from tilewright.ops.normalization import softmax
 from tilewright.ops.window import Slide, conv
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
-
-
-def numpy_conv(x, w, window, groups):
-    x = np.pad(x, [(0, 0), *[(slide.before, slide.after) for slide in window], (0, 0)])
-    views = np.lib.stride_tricks.sliding_window_view(x, [slide.span for slide in window], (1, 2))
-    down, across = window
-    views = views[:, :: down.stride, :: across.stride, :, :: down.dilation, :: across.dilation]
-    views = views.reshape(*views.shape[:3], groups, -1, *views.shape[4:])
-    y = np.einsum("nhwgcij,ijcgo->nhwgo", views, w.reshape(*w.shape[:3], groups, -1), optimize=True)
-    return y.reshape(*y.shape[:3], -1)
 
 
 def random_conv(rng, groups, inputs, outputs):

@@ -15,6 +15,8 @@ _LN2_HIGH = 0.693359375  # has few bits, so its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 _EXP = (1, 0.999999707, 0.499991483, 0.166676376, 0.0418980973, 0.00829028362)
+_EXP2_AROUND_0 = (1, 0.693146978, 0.24022242, 0.0555073376, 0.009671518, 0.00132647425)
+_EXP2_UP_TO_1 = (1, 0.693151312, 0.240164444, 0.055799935, 0.00901699972, 0.00186714452)
 _EXPM1 = tuple(1 / math.factorial(power) for power in range(1, 11))
 _LOG = (0.666667765, 0.39977527, 0.298721532)
 _TANH_TOP = (0.999999979, 0.133810262, 0.00349558884, 2.06090939e-05, 1.33546769e-08)
@@ -40,6 +42,19 @@ def _exp(x: Expr) -> Expr:
     power = apply("fma", x, math.log2(math.e), ROUNDER) - ROUNDER
     rest = apply("fma", power, -_LN2_LOW, apply("fma", power, -_LN2_HIGH, x))
     return apply("scale2", polynomial(rest, _EXP), power)
+
+
+def _exp2(x: Expr) -> Expr:
+    """Quicker than `_exp`, but 0 below 2**-126.5 and infinity above 2**127.5."""
+    x = _clamp(x, -127, 128)
+    biased = x + (ROUNDER + 127)
+    power = _from_bits(apply("shl", _bits(biased), 23))
+    return polynomial(x - (biased - (ROUNDER + 127)), _EXP2_AROUND_0) * power
+
+
+def exp2_by_parts(x: Expr) -> Expr:
+    """For processors with instructions for both parts."""
+    return apply("scale2", polynomial(apply("fraction", x), _EXP2_UP_TO_1), x)
 
 
 def _scale2(x: Expr, power: Expr) -> Expr:
@@ -94,6 +109,7 @@ def dot2(left: Expr, right: Expr, total: Expr) -> Expr:
 
 INLINE: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
+    "exp2": _exp2,
     "expm1": _expm1,
     "log1p": _log1p,
     "scale2": _scale2,

@@ -6,7 +6,8 @@ from tilewright.loop.expr import Apply, Expr, Load
 from tilewright.loop.rewrite import walk
 from tilewright.loop.stmt import Body, For, If, Store
 
-_SLOW_PRIMITIVES = dict.fromkeys(primitives.TRANSCENDENTAL, 14) | {"div": 6, "rem": 14, "sqrt": 8}
+_SLOW_PRIMITIVES = dict.fromkeys(primitives.TRANSCENDENTAL, 14)
+_SLOW_PRIMITIVES |= {"exp2": 8, "div": 6, "rem": 14, "sqrt": 8}
 
 
 def _cost(node: Expr) -> int:

@@ -140,7 +140,9 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "ceil": np.ceil,
     "round": np.rint,
     "sqrt": np.sqrt,
-    "scale2": lambda value, power: np.ldexp(value, power.astype(np.int32)),
+    "exp2": np.exp2,  # machine code may round its outermost finite powers to 0 and infinity
+    "fraction": lambda value: np.where(np.isinf(value), 0, value - np.floor(value)),
+    "scale2": lambda value, power: value * np.exp2(np.floor(power), dtype=np.float64),
     **TRANSCENDENTAL,
 }
 

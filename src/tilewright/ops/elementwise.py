@@ -188,9 +188,13 @@ def leaky_relu(x: Expr, slope: Expr) -> Expr:
     return select(x < 0, x * slope, x)
 
 
-@_formula()
-def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + apply("exp", -x))
+def quick_exp(x: Expr, factor: float = 1) -> Expr:
+    """`exp(factor * x)`, as if `x` were off by one rounding."""
+    return apply("exp2", x * (factor * math.log2(math.e)))
+
+
+sigmoid = pointwise("sigmoid", lambda x: 1 / (1 + quick_exp(x, -1)))
+silu = pointwise("silu", lambda x: x / (1 + quick_exp(x, -1)))
 
 
 def _ramp(x: Expr, *, alpha: float, beta: float) -> Expr:
@@ -209,26 +213,23 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-# Minimax fits of log2 of the normal distribution's tail up to 6.5, and of 2**x around 0.
+# A minimax fit of log2 of the normal distribution's tail up to 6.5.
 _LOG_TAIL = (
     *(-1, -1.15111422, -0.459120013, -0.0527806529, 0.00748512803),
     *(-0.000460209494, -5.46307292e-05, 1.25885694e-05, -7.01125901e-07),
 )
-_EXP2 = (1, 0.693146978, 0.24022242, 0.0555073376, 0.009671518, 0.00132647425)
 
 
 @_formula()
 def gelu(x: Expr, *, approximate: bool) -> Expr:
     """In float32, `1 + erf` and `1 + tanh` would cancel for negative `x`."""
     if approximate:
-        slope = -2 * math.sqrt(2 / math.pi)
-        return x / (1 + apply("exp", x * apply("fma", x * x, 0.044715 * slope, slope)))
+        slope = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+        return x / (1 + apply("exp2", x * apply("fma", x * x, 0.044715 * slope, slope)))
     if x.dtype != "float32":
         return x * apply("fma", apply("erf", x * math.sqrt(0.5)), 0.5, 0.5)
     distance = apply("min", apply("abs", x), 13)  # where the tail has underflowed
-    exponent = polynomial(distance, _LOG_TAIL)
-    whole = apply("round", exponent)
-    tail = apply("scale2", polynomial(exponent - whole, _EXP2), whole)
+    tail = apply("exp2", polynomial(distance, _LOG_TAIL))
     return apply("fma", -distance, tail, apply("max", x, 0))
 
 

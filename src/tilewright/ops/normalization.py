@@ -22,7 +22,8 @@ def _below_peak(x: Buffer, axes: tuple[int, ...]) -> Tensor:
 
 @operator(Kind.OPAQUE)
 def softmax(x: Buffer, *, axes: tuple[int, ...]) -> Tensor:
-    powers = elementwise.FUNCTIONS["exp"](_below_peak(x, axes))
+    shifted = _below_peak(x, axes)
+    powers = compute("exp", x.shape, lambda *i: elementwise.quick_exp(shifted[i]))
     total = reduction.reduce(powers, axes=axes, combiner="add")
     return elementwise.multiply(powers, compute("inverse", total.shape, lambda *i: 1 / total[i]))
 

@@ -21,13 +21,11 @@ class Core:
     pairing: Pairing | None = None
 
 
-_ZEN_AVX2 = Core(2, Pairing(1.25, 2))
 # By LLVM's name and the instruction set. On Zen 4 a broadcast is free only as a memory operand,
-# which serves a single vector.
+# which serves a single vector; AVX2 has no such operands.
 _CORES = {
     ("znver4", "avx512"): Core(1, Pairing(1.48, 1)),
     ("znver5", "avx512"): Core(2, Pairing(1.35, 4)),
-    **{(name, "avx2"): _ZEN_AVX2 for name in ("znver3", "znver4", "znver5")},
 }
 
 
@@ -36,8 +34,8 @@ def core_named(cpu: str | None, isa: str) -> Core:
 
 
 def host_cpu() -> str | None:
-    """LLVM's name for this machine's cores, if the table tells them apart."""
+    """LLVM's name for this machine's cores, as far as the table tells them apart."""
     vendor, family = system.cpu_family()
     if vendor != "AuthenticAMD" or family < 25:
         return None
-    return "znver5" if family > 25 else "znver4" if "AVX512F" in system.cpu_features() else "znver3"
+    return "znver5" if family > 25 else "znver4"

@@ -14,6 +14,7 @@ from tilewright.target import InstructionSet
 from tilewright.traversal import post_order
 
 _WIDEST_VECTOR_BYTES = 512
+_ZMM = 16, 64, "float32"
 
 
 class ValueWriter:
@@ -104,8 +105,10 @@ class ValueWriter:
 
     def _apply(self, node: Apply, args: list[Value]) -> Value:
         w = self.w
-        if instruction := x86.write_instruction(w, self.isa, node.op, args):
+        if instruction := x86.write_instruction(w, self.isa, node, args):
             return instruction
+        if node.op == "exp2" and (args[0].lanes, self.isa.vector_bytes, node.dtype) == _ZMM:
+            return self.value(maths.exp2_by_parts(*node.operands))
         if node.op == "dot2":
             return self.value(maths.dot2(*node.operands))
         if node.op in maths.INLINE and node.dtype == "float32":

@@ -1,21 +1,30 @@
-"""Primitives that x86 has an instruction for, which LLVM would not find by itself."""
+"""Primitives for which LLVM would not find the best x86 instructions by itself."""
 
-from tilewright.codegen.llvm.writer import FunctionWriter, Value, integer
+from tilewright.codegen.llvm.writer import FunctionWriter, Value, integer, suffix
+from tilewright.loop.expr import Apply, Load
 from tilewright.target import InstructionSet
 
+_ALL_LANES_AS_USUAL = integer(-1, "i16"), integer(4, "i32")  # a mask and a rounding mode
 _PAIR_PRODUCTS = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}
 
 
 def write_instruction(
-    w: FunctionWriter, isa: InstructionSet, op: str, args: list[Value]
+    w: FunctionWriter, isa: InstructionSet, node: Apply, args: list[Value]
 ) -> Value | None:
-    lanes = max(arg.lanes for arg in args)
+    op, lanes = node.op, max(arg.lanes for arg in args)
     if isa.machine != "x86_64" or 4 * lanes > isa.vector_bytes:
         return None
     if op == "scale2" and lanes == 16:
         x, power = w.matched(*args)
-        all_lanes, usual_rounding = integer(-1, "i16"), integer(4, "i32")
-        return _call(w, "avx512.mask.scalef.ps.512", x, x, power, x, all_lanes, usual_rounding)
+        return _call(w, "avx512.mask.scalef.ps.512", x, x, power, x, *_ALL_LANES_AS_USUAL)
+    if op == "fraction" and lanes == 16:
+        x, above_floor = args[0], integer(9, "i32")
+        return _call(w, "avx512.mask.reduce.ps.512", x, x, above_floor, x, *_ALL_LANES_AS_USUAL)
+    if op == "fma" and [type(x) for x in node.operands] == [Apply, Apply, Load]:
+        # LLVM overwrites the operand made last. If that is not the sum, each turn copies it back.
+        x, y, total = w.matched(*args)
+        fence = w.call_text(f"llvm.arithmetic.fence.{suffix(total)}", total.type, total)
+        return w.intrinsic("fmuladd", x, y, w.in_place(fence, total.element, lanes))
     if op == "dot2" and lanes in _PAIR_PRODUCTS:
         *words, total = w.matched(*args)
         halves = [

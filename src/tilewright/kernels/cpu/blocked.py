@@ -19,7 +19,7 @@ from tilewright.kernels.cpu.product import Product, product_of
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
-from tilewright.loop.tensor import Tensor, combine, compute
+from tilewright.loop.tensor import Tensor, compute
 from tilewright.schedule.template import Hooks, Site, template
 from tilewright.schedule.tree import need
 
@@ -127,15 +127,14 @@ class _Writer:
         self, panel: Panel, first: Index, count: Index, sums: Buffer, step: Index
     ) -> None:
         b, p = self.b, self.product
-        is_last = ex.at_most(self.chunks - 1, panel.slot)
-        for row, column, value in self.multiplier.products(panel, count, p.rows):
+        is_last, start = ex.at_most(self.chunks - 1, panel.slot), panel.number * self.blocking.width
+        for tile in self.multiplier.products(panel, count, p.rows):
             if self.chunks > 1:
-                earlier = ex.load(sums, (step, row, column), ex.below(0, panel.slot))
-                value = combine("add", earlier, value)
+                with b.when(ex.below(0, panel.slot)):
+                    tile.update(lambda row, column, total: total + sums[step, row, column])
                 with b.when(~is_last):
-                    b.store(sums, (step, row, column), value)
+                    for row, column, total in tile.results():
+                        b.store(sums, (step, row, column), total)
             with b.when(is_last):
-                at = p.position(
-                    panel.batch, first + row, panel.number * self.blocking.width + column
-                )
-                p.hooks.store(b, at, value)
+                for row, column, total in tile.results(panel.columns):
+                    p.hooks.store(b, p.position(panel.batch, first + row, start + column), total)

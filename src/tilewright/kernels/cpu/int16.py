@@ -9,11 +9,11 @@ from collections.abc import Callable
 from functools import partial
 
 from tilewright.arith import Index
-from tilewright.kernels.cpu.multiplier import Panel
+from tilewright.kernels.cpu.multiplier import Panel, Rows
 from tilewright.kernels.cpu.scaling import ScaledMultiplier, per_column
 from tilewright.kernels.cpu.tile import Operand, RegisterTile
 from tilewright.loop import expr as ex
-from tilewright.loop.expr import Expr, apply, select
+from tilewright.loop.expr import Buffer, Expr, apply, select
 from tilewright.loop.rewrite import only_if
 from tilewright.loop.tensor import Tensor, compute
 
@@ -70,6 +70,20 @@ class Int16Multiplier(ScaledMultiplier):
         raised = select(ex.below(k, self._words), apply("shl", word, 16), word)
         return ex.cast(apply("shr", raised, 16), "float32")
 
+    def allocate(self, slots: int, rows: Index) -> Buffer:
+        self._are_all_scaled = self.b.allocate("are_all_scaled", [slots], "bool", "thread")
+        return super().allocate(slots, rows)
+
+    def prepare(self, batch: Index, slot: Index, count: Index, source: Rows | None = None) -> None:
+        self.b.store(self._are_all_scaled, [self.held(slot)], ex.TRUE)
+        super().prepare(batch, slot, count, source)
+
+    def _is_sound(self, slot: Index, row: Index, total: Callable[[Index], Expr]) -> Expr:
+        return self.is_scaled(slot, row)
+
+    def _is_tile_sound(self, slot: Index, tile: RegisterTile) -> Expr:
+        return self._are_all_scaled[slot]
+
     def _row_unit(self, length: Expr) -> Expr:
         return length * (1 / self._longest)
 
@@ -79,6 +93,7 @@ class Int16Multiplier(ScaledMultiplier):
             for k, _ in b.vectors("k", self._words, self.lanes):
                 b.store(self.left, (slot, row, k), ex.bitcast(self._packed(value, k), "float32"))
         with b.when(~is_scaled):
+            b.store(self._are_all_scaled, [slot], ex.FALSE)
             for k, _ in b.vectors("k", self.depth, self.lanes):
                 b.store(self.left, (slot, row, k), value(k))
 

@@ -80,16 +80,14 @@ class Multiplier:
                 for k, _ in self.b.vectors("k", self.depth, self.lanes):
                     self.b.store(self.left, (self.held(slot), row, k), source(row, k))
 
-    def products(
-        self, panel: Panel, count: Index, all_rows: Index
-    ) -> Iterator[tuple[Index, Index, Expr]]:
-        """Yields each row, column and sum, inside vector loops."""
+    def products(self, panel: Panel, count: Index, all_rows: Index) -> Iterator[RegisterTile]:
+        """Yields each tile of sums, inside its loop."""
         for number, first, height in row_tiles(self.b, count, self.height, all_rows):
             tile = RegisterTile(self.b, first, height, self.vectors(panel), self.lanes, "float32")
             tile.fill()
             for k in self.turns(panel, number, self.depth):
                 tile.add_product(*self.operands(panel, k))
-            yield from tile.results(panel.columns)
+            yield tile
 
     def vectors(self, panel: Panel) -> int:
         return -(-(panel.columns if isinstance(panel.columns, int) else self.width) // self.lanes)

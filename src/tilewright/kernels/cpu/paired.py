@@ -8,6 +8,7 @@ Rounding errors follow the lengths of the row and column, not the size of the re
 results that is small beside those lengths is therefore computed again.
 """
 
+import math
 from collections.abc import Callable
 
 from tilewright.arith import Index
@@ -21,6 +22,10 @@ from tilewright.loop.tensor import Tensor, combine, compute
 
 # Of a sum whose operands have lengths from 1 to 2. Its rounding error is about 1e-7.
 _LEAST_SOUND = 2.0**-8
+
+
+def _is_large(total: Expr) -> Expr:
+    return apply("abs", total) >= _LEAST_SOUND
 
 
 class PairedMultiplier(ScaledMultiplier):
@@ -50,7 +55,6 @@ class PairedMultiplier(ScaledMultiplier):
 
     def allocate(self, slots: int, rows: Index) -> Buffer:
         self._row_parts = self.b.allocate("parts", [slots, rows], "float32", "thread")
-        self._least = self.b.allocate("least", [slots, rows], "float32", "thread")
         return super().allocate(slots, rows)
 
     def _row_unit(self, length: Expr) -> Expr:
@@ -63,10 +67,11 @@ class PairedMultiplier(ScaledMultiplier):
         b.store(self._row_parts, (slot, row), join_lanes(b, "add", total))
 
     def _note_scale(self, slot: Index, row: Index, factor: Expr) -> None:
-        b, squares = self.b, self.squares[slot, row]
-        b.store(self._row_parts, (slot, row), self._row_parts[slot, row] * factor * -factor)
-        # Anything will do for a row of zeros, and nothing for one that is not scaled.
-        b.store(self._least, (slot, row), select(squares > 0, _LEAST_SOUND, squares))
+        part = self._row_parts[slot, row] * factor * -factor
+        # NaN makes every sum of the row unsound.
+        self.b.store(
+            self._row_parts, (slot, row), select(self.is_scaled(slot, row), part, math.nan)
+        )
 
     def _store_row(self, slot: Index, row: Index, value: Callable[[Index], Expr]) -> None:
         for k, _ in self.b.vectors("k", self.depth, self.lanes):
@@ -83,6 +88,8 @@ class PairedMultiplier(ScaledMultiplier):
             tile.add_product(*self.operands(panel, k + 3 * pairs))
 
     def _is_sound(self, slot: Index, row: Index, total: Callable[[Index], Expr]) -> Expr:
-        return self.b.any_lane(
-            self.lanes, lambda lane: apply("abs", total(lane)) >= self._least[slot, row]
-        )
+        is_zero = apply("eq", self.squares[slot, row], 0)
+        return self.b.any_lane(self.lanes, lambda lane: _is_large(total(lane))) | is_zero
+
+    def _is_tile_sound(self, slot: Index, tile: RegisterTile) -> Expr:
+        return tile.has_lane_where_all(_is_large)

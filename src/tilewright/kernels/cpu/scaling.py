@@ -12,13 +12,14 @@ from tilewright import arith
 from tilewright.arith import Index
 from tilewright.kernels.cpu.multiplier import Multiplier, Panel, Rows
 from tilewright.kernels.cpu.reductions import join_lanes
-from tilewright.kernels.cpu.tile import RegisterTile, tile_heights
+from tilewright.kernels.cpu.tile import RegisterTile, row_tiles
 from tilewright.loop import expr as ex
 from tilewright.loop.expr import Buffer, Expr, apply, select
 from tilewright.loop.tensor import Combiner, Reduce, Tensor, combine, compute, reduce_axes
 
 # Between these, a sum of squares has neither overflowed nor lost terms that matter.
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-90, 2.0**120
+_EXTREME_UNIT = 2.0**40
 _LEAST_COLUMN, _LEAST_BALANCE = 2.0**-70, 2.0**-30
 
 
@@ -68,7 +69,11 @@ class ScaledMultiplier(Multiplier):
 
     def _is_sound(self, slot: Index, row: Index, total: Callable[[Index], Expr]) -> Expr:
         """Whether a vector of sums, given by lane, can be trusted."""
-        return self.is_scaled(slot, row)
+        raise NotImplementedError
+
+    def _is_tile_sound(self, slot: Index, tile: RegisterTile) -> Expr:
+        """A quick test, which passes only if `_is_sound` would for every vector."""
+        raise NotImplementedError
 
     def _encode(self, weights: Tensor) -> Tensor:
         batches, panels, slots, depth, width = weights.shape
@@ -116,7 +121,6 @@ class ScaledMultiplier(Multiplier):
         b, self.note_shape = self.b, [slots, rows]
         self.squares = b.allocate("squares", self.note_shape, "float32", "thread")
         self.row_units = b.allocate("units", self.note_shape, "float32", "thread")
-        self._sums = b.allocate("sums", [self.height, self.width], self.sum_dtype, "thread")
         return super().allocate(slots, rows)
 
     def is_scaled(self, slot: Index, row: Index) -> Expr:
@@ -137,7 +141,8 @@ class ScaledMultiplier(Multiplier):
             squares = self.squares[held, at]
             is_usual = (squares >= _LEAST_SQUARES) & (squares <= _MOST_SQUARES)
             is_zero = apply("eq", squares, 0)
-            unit = select(is_usual, self._row_unit(apply("sqrt", squares)), 1)
+            extreme = select(squares < 1, 1 / _EXTREME_UNIT, ex.const(_EXTREME_UNIT, "float32"))
+            unit = select(is_usual, self._row_unit(apply("sqrt", squares)), extreme)
             b.store(factors, [at], 1 / unit)
             b.store(self.row_units, (held, at), select(is_zero, 0, unit))
             b.store(self.squares, (held, at), select(is_usual | is_zero, squares, math.nan))
@@ -168,43 +173,36 @@ class ScaledMultiplier(Multiplier):
             b.store(total, [lane], select(is_zero, total[lane], total[lane] + 2.0**-126))
         return join_lanes(b, "add", total)
 
-    def products(
-        self, panel: Panel, count: Index, all_rows: Index
-    ) -> Iterator[tuple[Index, Index, Expr]]:
-        b, lanes, sums, slot = self.b, self.lanes, self._sums, self.held(panel.slot)
-        with b.loop("tile", arith.ceildiv(count, self.height)) as number:
-            top = number * self.height
-            rows = arith.minimum(self.height, count - top)
-            for first, height in tile_heights(b, rows, self.height, all_rows):
-                tile = RegisterTile(b, top + first, height, self.vectors(panel), lanes, sums.dtype)
-                self._accumulate(tile, panel, number)
-                for row, column, total in tile.results():
-                    b.store(sums, (row - top, column), total)
-            with b.loop("row", rows) as step:
-                for offset in range(0, self.vectors(panel) * lanes, lanes):
-                    result = self._checked(panel, top + step, step, offset)
-                    with b.lanes(lanes) as lane, b.when(ex.below(offset + lane, panel.columns)):
-                        value = result[lane] * self.row_units[slot, top + step]
-                        yield top + step, offset + lane, value
+    def products(self, panel: Panel, count: Index, all_rows: Index) -> Iterator[RegisterTile]:
+        b, slot = self.b, self.held(panel.slot)
 
-    def _checked(self, panel: Panel, row: Index, step: Index, offset: int) -> Buffer:
-        """One vector of a row's sums, computed again by the definition if it is not sound."""
-        b, lanes, slot = self.b, self.lanes, self.held(panel.slot)
-        result = b.register("result", lanes, "float32")
+        def unscaled(row: Index, column: Index, total: Expr) -> Expr:
+            unit = self._units[panel.batch, panel.number, panel.slot, column]
+            return total * unit * self.row_units[slot, row]
 
-        def unit(lane: Index) -> Expr:
-            return self._units[panel.batch, panel.number, panel.slot, offset + lane]
+        for number, first, height in row_tiles(b, count, self.height, all_rows):
+            tile = RegisterTile(b, first, height, self.vectors(panel), self.lanes, self.sum_dtype)
+            self._accumulate(tile, panel, number)
+            tile = tile.converted("float32")
+            with b.when(~self._is_tile_sound(slot, tile)):
+                self._mend(tile, panel, first, height)
+            tile.update(unscaled)
+            yield tile
 
-        with b.lanes(lanes) as lane:
-            b.store(result, [lane], ex.cast(self._sums[step, offset + lane], "float32"))
-        is_sound = self._is_sound(slot, row, result.__getitem__)
-        with b.lanes(lanes) as lane:
-            b.store(result, [lane], result[lane] * unit(lane))
-        with b.when(~is_sound), b.lanes(lanes) as lane:
-            b.store(result, [lane], ex.const(0, "float32"))
-            with b.loop("k", self.depth) as k:
-                weight = self._weight(panel, k, offset + lane) * unit(lane)
-                b.store(
-                    result, [lane], combine("add", result[lane], self.left[slot, row, k] * weight)
-                )
-        return result
+    def _mend(self, tile: RegisterTile, panel: Panel, first: Index, height: int) -> None:
+        """Computes each vector of sums that is not sound again, by the definition."""
+        b, slot = self.b, self.held(panel.slot)
+        sums = b.allocate("sums", [height, self.vectors(panel) * self.lanes], "float32", "thread")
+        for row, column, total in tile.results():
+            b.store(sums, (row - first, column), total)
+        with b.loops("mend", [height, self.vectors(panel)]) as (step, vector):
+            row, start = first + step, vector * self.lanes
+            is_sound = self._is_sound(slot, row, lambda lane: sums[step, start + lane])
+            with b.when(~is_sound):
+                again = self.zeros("again")
+                with b.lanes(self.lanes) as lane:
+                    with b.loop("k", self.depth) as k:
+                        term = self.left[slot, row, k] * self._weight(panel, k, start + lane)
+                        b.store(again, [lane], combine("add", again[lane], term))
+                    b.store(sums, (step, start + lane), again[lane])
+        tile.fill(lambda row, column: sums[row - first, column])

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from tilewright import arith
 from tilewright.arith import Index
@@ -37,6 +38,31 @@ class RegisterTile:
             for (row, offset), total in self._totals.items():
                 start = value(row, offset + lane) if value else ex.const(0, self._dtype)
                 self._b.store(total, [lane], start)
+
+    def update(self, value: Callable[[Index, Index, Expr], Expr]) -> None:
+        """Replaces each sum by `value(row, column, sum)`."""
+        with self._b.lanes(self._lanes) as lane:
+            for (row, offset), total in self._totals.items():
+                self._b.store(total, [lane], value(row, offset + lane, total[lane]))
+
+    def converted(self, dtype: str) -> "RegisterTile":
+        if dtype == self._dtype:
+            return self
+        shape = len(self._rows), len(self._offsets), self._lanes
+        other = RegisterTile(self._b, self._rows[0], *shape, dtype)
+        with self._b.lanes(self._lanes) as lane:
+            for cell, total in self._totals.items():
+                self._b.store(other._totals[cell], [lane], ex.cast(total[lane], dtype))
+        return other
+
+    def has_lane_where_all(self, condition: Callable[[Expr], Expr]) -> Expr:
+        """Whether, in each vector's place, some column meets `condition` in every row."""
+
+        def column(offset: int, lane: Index) -> Expr:
+            return ex.all_of(condition(self._totals[row, offset][lane]) for row in self._rows)
+
+        found = [self._b.any_lane(self._lanes, partial(column, x)) for x in self._offsets]
+        return ex.all_of(found)
 
     def _loaded(self, right: Operand, lane: Index) -> dict[int, Expr]:
         """Each in a register, so that it is read once."""
@@ -88,36 +114,17 @@ def row_tiles(
     Whole tiles come first, then exactly the rows that are left, so none is wasted: one tile if that
     number is known, or else its powers of two. Only the last block of `all_rows` may have any left.
     """
-    whole = count // height
+    whole, left = count // height, count % height
     if arith.bounds(all_rows)[1] >= height:
         with b.loop("tile", whole) as tile:
             yield tile, tile * height, height
-    for first, part in _short_tiles(b, count % height, height, all_rows):
-        yield whole, whole * height + first, part
-
-
-def tile_heights(
-    b: Builder, rows: Index, height: int, all_rows: Index
-) -> Iterator[tuple[Index, int]]:
-    """As `row_tiles`, for at most `height` rows: yields the first row and height of each tile."""
-    is_whole = ex.TRUE if all_rows % height == 0 else ex.at_most(height, rows)
-    if arith.bounds(all_rows)[1] >= height:
-        with b.when(is_whole):
-            yield 0, height
-    with b.when(~is_whole):
-        yield from _short_tiles(b, rows, height, all_rows)
-
-
-def _short_tiles(
-    b: Builder, left: Index, height: int, all_rows: Index
-) -> Iterator[tuple[Index, int]]:
     if isinstance(rest := all_rows % height, int):
         with b.when(ex.below(0, left)):
-            yield from [(0, rest)] * (rest > 0)
+            yield from [(whole, whole * height, rest)] * (rest > 0)
         return
     for part in (1 << bit for bit in reversed(range((height - 1).bit_length()))):
         with b.when(ex.at_most(part, left % (2 * part))):
-            yield left // (2 * part) * 2 * part, part
+            yield whole, whole * height + left // (2 * part) * 2 * part, part
 
 
 def prefetch_start(weights: Buffer, block: Sequence[Index], tiles: Index) -> Index:

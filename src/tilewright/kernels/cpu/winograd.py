@@ -181,10 +181,9 @@ class _Writer:
                 panel = run * p.panels + step
                 with b.loop("point", span**2) as point:
                     weights = Panel(0, panel, point, self.width)
-                    for row, column, total in self.multiplier.products(
-                        weights, count, self.patches
-                    ):
-                        b.store(products, (point, row, column), total)
+                    for tile in self.multiplier.products(weights, count, self.patches):
+                        for row, column, total in tile.results():
+                            b.store(products, (point, row, column), total)
                 with b.loop("patch", count) as patch:
                     self._transform_output(first + patch, products, patch, panel)
 
