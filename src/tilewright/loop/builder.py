@@ -9,6 +9,8 @@ from tilewright.loop import expr as ex
 from tilewright.loop.expr import Buffer, Expr, Scope
 from tilewright.loop.stmt import Allocate, Body, For, If, LoopKind, Prefetch, Stmt, Store
 
+_MOST_UNROLLED_TURNS = 4
+
 
 class Builder:
     def __init__(self) -> None:
@@ -29,6 +31,11 @@ class Builder:
             self._open[-1].extend(body)
         elif body and extent != 0:
             self._open[-1].append(For(var, body, kind))
+
+    def short_loop(self, name: str, extent: Index) -> AbstractContextManager[Index]:
+        """Unrolled, if it has few turns."""
+        is_short = isinstance(extent, int) and extent <= _MOST_UNROLLED_TURNS
+        return self.loop(name, extent, "unrolled" if is_short else "serial")
 
     @contextmanager
     def loops(self, name: str, extents: Sequence[Index]) -> Iterator[tuple[Index, ...]]:

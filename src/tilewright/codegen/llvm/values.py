@@ -205,6 +205,13 @@ class ValueWriter:
             result = read(pointer, self.width if step else 1)
             if live is not None and live.lanes > 1:
                 result = w.select(live, result, Value("zeroinitializer", element))
+        elif step == 2 and live is None and _is_register_slot(buffer, first, 1):
+            # Whole vectors can stay in registers, where one shuffle takes every other lane.
+            starts = (first - first % 2 + part * self.width for part in range(2))
+            low, high = (read(self.address(buffer, start), self.width) for start in starts)
+            picked = vector([first % 2 + 2 * lane for lane in range(self.width)], "i32")
+            text = f"shufflevector {low}, {high}, {picked}"
+            result = w.pure(text, element, self.width, low, high)
         elif step is not None and live is None:
             pointers = [self.address(buffer, first + step * lane) for lane in range(self.width)]
             result = llvm.from_lanes(w, [read(pointer, 1) for pointer in pointers])

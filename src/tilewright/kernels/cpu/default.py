@@ -5,6 +5,7 @@ from dataclasses import asdict
 from tilewright import arith
 from tilewright.kernels.cpu import rows
 from tilewright.kernels.cpu.access import is_contiguous, moving
+from tilewright.kernels.cpu.attention import choose_blocks
 from tilewright.kernels.cpu.elementwise import schedule_elementwise
 from tilewright.kernels.cpu.inlining import inline_producers, is_tiled, readers
 from tilewright.kernels.cpu.product import product_of
@@ -14,6 +15,7 @@ from tilewright.loop import expr as ex
 from tilewright.loop import primitives
 from tilewright.loop.cost import arithmetic_cost
 from tilewright.loop.stmt import Block, Function
+from tilewright.ops.attention import Attention
 from tilewright.ops.matmul import MatrixProduct
 from tilewright.schedule import Schedule
 from tilewright.schedule.template import Hooks, Site, is_epilogue
@@ -27,7 +29,12 @@ _MOST_LOAD_HOOK_COST = 4
 
 def default_schedule(function: Function, target: Target) -> Schedule:
     schedule = Schedule(function)
-    inline_producers(schedule)
+    attentions = {x.name: x.tag for x in schedule.blocks if isinstance(x.tag, Attention)}
+    inline_producers(schedule, [x for tag in attentions.values() for x in tag.inside])
+    for name, tag in attentions.items():
+        inside = [block.name for block in schedule.blocks if block.buffer in tag.inside]
+        names = [*inside, name, *_epilogue(schedule, schedule.block(name))]
+        schedule.apply_template("attention", names, **asdict(choose_blocks(tag, target)))
     _schedule_rows(schedule, target)
     # Choose every epilogue first: templates hide their reads from later steps.
     taken: set[str] = set()

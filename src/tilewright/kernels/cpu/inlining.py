@@ -1,9 +1,12 @@
 """Decides which tensors of a fused kernel are recomputed where they are read, not stored."""
 
+from collections.abc import Collection
+
 from tilewright import arith
 from tilewright.kernels.cpu.access import is_contiguous, moving
 from tilewright.kernels.cpu.tile import TILED_TYPES
 from tilewright.loop.cost import arithmetic_cost
+from tilewright.loop.expr import Buffer
 from tilewright.loop.stmt import Block
 from tilewright.ops.matmul import MatrixProduct
 from tilewright.ops.window import Convolution
@@ -25,11 +28,11 @@ def readers(schedule: Schedule, block: Block) -> list[Block]:
     return [user for user in schedule.blocks if any(x.buffer is block.buffer for x in user.reads)]
 
 
-def inline_producers(schedule: Schedule) -> None:
+def inline_producers(schedule: Schedule, kept: Collection[Buffer] = ()) -> None:
     """Goes from the output backwards, so that the readers of each block are already final."""
     for name in reversed([block.name for block in schedule.blocks]):
         block = schedule.block(name)
-        if block.reduction or block.buffer in schedule.function.outputs:
+        if block.reduction or block.buffer in (*kept, *schedule.function.outputs):
             continue
         users = readers(schedule, block)
         if not any(map(is_tiled, users)) and _is_worth_inlining(block, users):
