@@ -13,9 +13,10 @@ _MOST_UNROLLED_TURNS = 4
 
 
 class Builder:
-    def __init__(self) -> None:
-        self._open: list[list[Stmt]] = [[]]
-        self._names: dict[str, int] = {}
+    def __init__(self, outer: "Builder | None" = None) -> None:
+        """With an `outer` one, it writes wherever that has got to."""
+        self._open: list[list[Stmt]] = outer._open if outer else [[]]
+        self._names: dict[str, int] = outer._names if outer else {}
 
     def finish(self) -> Body:
         (body,) = self._open

@@ -22,12 +22,16 @@ _interned: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionar
 
 
 class Buffer:
-    """A dense row-major array. `thread` and `register` buffers are private to one task."""
+    """A row-major array. `thread` and `register` buffers are private to one task.
+
+    It is dense, unless it is a box inside an array of a larger `outer_shape`.
+    """
 
     def __init__(
         self, name: str, shape: Sequence[Index], dtype: str, scope: Scope = "global"
     ) -> None:
         self.name, self.shape, self.dtype, self.scope = name, tuple(shape), dtype, scope
+        self.outer_shape = self.shape
 
     @property
     def size(self) -> Index:
@@ -39,7 +43,7 @@ class Buffer:
 
     def offset(self, indices: Sequence[Index]) -> Index:
         """The position of an element, counted in elements."""
-        return arith.recombine(arith.ravel(indices, self.shape))
+        return arith.recombine(arith.ravel(indices, self.outer_shape))
 
     def __getitem__(self, indices: Index | Sequence[Index]) -> Expr:
         return load(self, indices if isinstance(indices, Sequence) else (indices,))

@@ -8,6 +8,8 @@ from tilewright.loop import expr as ex
 from tilewright.loop.expr import Buffer, Expr
 from tilewright.loop.tensor import Tensor, compute
 from tilewright.ops.operator import (
+    Kind,
+    Operator,
     Shape,
     broadcast_indices,
     broadcast_shape,
@@ -107,6 +109,10 @@ def concatenate(*parts: Buffer, axis: int) -> Tensor:
         return value
 
     return compute("concatenate", with_item(first, axis, edges[-1]), element)
+
+
+# A concatenation with no kernel: each part is stored inside it from the start.
+join = Operator("join", concatenate.define, Kind.SEALED)
 
 
 @operator()

@@ -71,6 +71,19 @@ class Convolution:
     groups: int
 
 
+@dataclass(frozen=True)
+class Pooling:
+    """Tags a channels-last pool for templates."""
+
+    data: Buffer
+    window: Window
+
+
+def is_pointwise(window: Window) -> bool:
+    """Whether each pixel of the result needs only the same pixel of the input."""
+    return all((s.taps, s.stride, s.before, s.after) == (1, 1, 0, 0) for s in window)
+
+
 def split_axes(items: Sequence[Index], channels_last: bool) -> tuple[Index, Index, Shape]:
     """Batch, channel and space."""
     if channels_last:
@@ -109,7 +122,8 @@ class _Sweep:
         def element(*indices: Index) -> Reduce:
             return Reduce(combiner, self.taps, *self.read(*split_axes(indices, self.channels_last)))
 
-        return compute(name, self.shape(self.channels), element)
+        tag = Pooling(self.x, self.window) if self.channels_last else None
+        return compute(name, self.shape(self.channels), element, tag)
 
 
 @operator(Kind.ANCHOR)

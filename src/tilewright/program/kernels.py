@@ -1,6 +1,7 @@
 """Makes the kernel of a fused group. Groups that differ only in their tensors share one."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from tilewright.codegen.llvm.objects import ObjectCompiler
 from tilewright.graph.ir import Constant, Node
 from tilewright.graph.kernel import is_number, kernel_function, outside_inputs
 from tilewright.graph.passes.fusion import Group
+from tilewright.graph.passes.joins import View
 from tilewright.kernels.cpu import default_schedule
 from tilewright.loop import primitives
 from tilewright.loop.stmt import Function, blocks
@@ -87,11 +89,16 @@ class KernelMaker:
         self._target, self._compiler = target, compiler
         self._made: dict[object, Kernel] = {}
 
-    def kernel_for(self, group: Group) -> Kernel:
+    def kernel_for(self, group: Group, views: Mapping[Node, View]) -> Kernel:
         dense = _dense_arguments(group)
-        key = _structure(group), dense
+        tensors = enumerate([*group.arguments, group.output])
+        outer = tuple((k, views[x].whole.shape) for k, x in tensors if x in views)
+        key = _structure(group), dense, outer
         if key not in self._made:
-            self._made[key] = self._make(_function_for(group, dense))
+            function = _function_for(group, dense)
+            for position, shape in outer:
+                function.params[position].outer_shape = shape
+            self._made[key] = self._make(function)
         return self._made[key]
 
     def _make(self, function: Function) -> Kernel:

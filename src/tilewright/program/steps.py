@@ -7,7 +7,9 @@ from tilewright import arith
 from tilewright.arith import Index, Symbol
 from tilewright.graph.dataflow import Graph
 from tilewright.graph.ir import Node
+from tilewright.graph.passes.chains import join_chains
 from tilewright.graph.passes.fusion import Group, fuse
+from tilewright.graph.passes.joins import views_of
 from tilewright.graph.passes.optimize import optimize
 from tilewright.graph.regions import Branches, Loop
 from tilewright.loop import expr as ex
@@ -40,19 +42,20 @@ class StepWriter:
         track: Track = untracked,
     ) -> list[Place]:
         """Returns where the results are. The caller checks the main graph's early requirements."""
-        table, groups = self._table, fuse(graph)
+        table, groups = self._table, join_chains(fuse(graph), graph.outputs.values())
+        views = views_of(graph.calls())
         launches: list[Launch] = [
             (
                 group,
                 None
                 if isinstance(group.sealed, Branches | Loop)
-                else self._maker.kernel_for(group),
+                else self._maker.kernel_for(group, views),
             )
             for group in track(
-                [group for group in groups if not group.is_reshape], "Scheduling kernels"
+                [group for group in groups if group.has_kernel], "Scheduling kernels"
             )
         ]
-        storage = Storage(graph, groups, launches, given, self.weights)
+        storage = Storage(graph, groups, views, launches, given, self.weights)
         arenas = storage.plan(table, Frame.ARENA if is_main else None)
         unread = {storage.owner(graph.outputs[name]): size for name, size in graph.measured.items()}
         unchecked = {

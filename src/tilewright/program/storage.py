@@ -13,7 +13,9 @@ from tilewright.arith import Index, Symbol
 from tilewright.graph.dataflow import Graph
 from tilewright.graph.ir import Constant, Node
 from tilewright.graph.passes.fusion import Group
+from tilewright.graph.passes.joins import View
 from tilewright.graph.passes.memory import Lifetime, plan_arena
+from tilewright.loop import primitives
 from tilewright.loop.expr import Buffer
 from tilewright.ops.operator import Shape
 from tilewright.program.kernels import Kernel
@@ -41,12 +43,14 @@ class Storage:
         self,
         graph: Graph,
         groups: Sequence[Group],
+        views: Mapping[Node, View],
         launches: Sequence[Launch],
         given: Mapping[Node, Place],
         weights: Weights,
     ) -> None:
         self._graph, self._launches, self._weights = graph, launches, weights
-        self._alias: dict[Node, Node] = {}
+        self._views = views
+        self._alias: dict[Node, Node] = {part: view.whole for part, view in views.items()}
         for group in groups:
             if group.is_reshape:
                 self._alias[group.output] = self.owner(group.calls[0].args[0])
@@ -63,11 +67,18 @@ class Storage:
 
     def place(self, node: Node) -> Place:
         owner = self.owner(node)
-        return self._weights.plain(owner) if isinstance(owner, Constant) else self.places[owner]
+        if isinstance(owner, Constant):
+            return self._weights.plain(owner)
+        place = self.places[owner]
+        if view := self._views.get(node):
+            start = arith.ravel(view.corner, owner.shape) * primitives.itemsize(node.dtype)
+            return Place(place.base, place.offset + start)
+        return place
 
     def _bound(self, group: Group, kernel: Kernel) -> dict[Buffer, Node]:
         function = kernel.function
-        bound = dict(zip(function.inputs, map(self.owner, group.arguments), strict=True))
+        nodes = (x if x in self._views else self.owner(x) for x in group.arguments)
+        bound = dict(zip(function.inputs, nodes, strict=True))
         return bound | {function.outputs[position]: x for position, x in group.results.items()}
 
     def buffers(self, group: Group, kernel: Kernel) -> dict[Buffer, Place]:
@@ -84,7 +95,7 @@ class Storage:
     def _uses(self) -> Iterator[tuple[int, object, Node | Buffer]]:
         """When each tensor is used, what identifies it, and what gives its shape."""
         for moment, (group, kernel) in enumerate(self._launches):
-            nodes = [*map(self.owner, group.arguments), *group.results.values()]
+            nodes = map(self.owner, [*group.arguments, *group.results.values()])
             yield from ((moment, node, node) for node in nodes)
             if kernel:
                 outside = {*self._bound(group, kernel), *kernel.function.packed}

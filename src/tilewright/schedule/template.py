@@ -37,6 +37,12 @@ class Site:
         self.function, self.blocks = function, list(blocks)
         self.packed: dict[Buffer, Tensor] = {}
 
+    def part(self, start: int, end: int) -> "Site":
+        """Some of the blocks, for another template to write."""
+        part = Site(self.function, self.blocks[start:end])
+        part.packed = self.packed
+        return part
+
     def pack(self, tensor: Tensor) -> Buffer:
         """A new constant, computed from constant inputs at compile time."""
         need(set(sources(tensor)) <= self.function.constants, "only constants can be packed")
@@ -85,11 +91,15 @@ def is_epilogue(block: Block, anchor: Block) -> bool:
     return all(read.indices == block.indices and read.guard is ex.TRUE for read in reads)
 
 
+def write_template(builder: Builder, site: Site, name: str, parameters: dict[str, Any]) -> None:
+    need(name in _TEMPLATES, f"there is no template {name!r}; they are {list(_TEMPLATES)}")
+    _TEMPLATES[name](builder, site, **parameters)
+
+
 def apply_template(
     function: Function, name: str, blocks: Sequence[str], parameters: dict[str, Any]
 ) -> Result:
     """Replaces `blocks`, and whatever loops they have, by the code that a template writes."""
-    need(name in _TEMPLATES, f"there is no template {name!r}; they are {list(_TEMPLATES)}")
     need(blocks, "no block is named")
     need(not function.layouts, "templates do not follow a change of layout")
     placed = [find_block(function, block) for block in blocks]
@@ -106,7 +116,7 @@ def apply_template(
             block is site.blocks[-1] or not is_needed, f"{block.name} is used outside the template"
         )
     builder = Builder()
-    _TEMPLATES[name](builder, site, **parameters)
+    write_template(builder, site, name, parameters)
     body = builder.finish()
     changes: dict[Stmt, Body] = dict.fromkeys(stages, ())
     changes[stages[-1]] = body if len(body) <= 1 else (If(ex.TRUE, body),)

@@ -71,7 +71,7 @@ def _operands(body: Body) -> tuple[list[Buffer], list[Symbol]]:
         elif isinstance(stmt, For | Prefetch):
             indices.append(stmt.var.extent if isinstance(stmt, For) else stmt.offset)
     buffers = list(dict.fromkeys(buffers))
-    indices += [size for buffer in buffers for size in buffer.shape]
+    indices += [size for buffer in buffers for size in buffer.shape + buffer.outer_shape]
     sizes = arith.symbols(atoms.union(*map(arith.leaves, indices)))
     return [buffer for buffer in buffers if buffer.scope == "global"], sizes
 

@@ -1,5 +1,7 @@
 """Indices, loads, stores and expressions in LLVM. Inside a vector loop they become vectors."""
 
+import functools
+
 from tilewright import arith
 from tilewright.arith import Index, Opaque, Var
 from tilewright.arith.expr import Atom, Binary, terms_of
@@ -65,6 +67,10 @@ class ValueWriter:
         if not isinstance(atom.right, int):
             # It may be computed before a loop that an empty tensor would skip.
             right = w.intrinsic("smax", *w.matched(right, integer(1)))
+        elif atom.right > 0 and atom.right.bit_count() == 1:
+            if atom.op == "//":
+                return w.binary("ashr", left, atom.right.bit_length() - 1)
+            return w.binary("and", left, atom.right - 1)
         low, high = arith.bounds(atom.left)
         if low >= 0:
             op = "udiv" if atom.op == "//" else "urem"
@@ -192,6 +198,9 @@ class ValueWriter:
             text = f"load {type_of(element, lanes)}, {pointer}, align {align}"
             return w.in_place(text, element, lanes, reusable)
 
+        is_near = step is None or (step in (-1, 2) and buffer.scope != "register")
+        if is_near and (shuffled := self._load_by_shuffle(node)):
+            return shuffled
         live = self._live(node.guard)
         if step == 0 and self.lane not in node.guard.leaves:
             # Masked code runs only if some lane is live, so one address for all lanes is safe.
@@ -209,9 +218,7 @@ class ValueWriter:
             # Whole vectors can stay in registers, where one shuffle takes every other lane.
             starts = (first - first % 2 + part * self.width for part in range(2))
             low, high = (read(self.address(buffer, start), self.width) for start in starts)
-            picked = vector([first % 2 + 2 * lane for lane in range(self.width)], "i32")
-            text = f"shufflevector {low}, {high}, {picked}"
-            result = w.pure(text, element, self.width, low, high)
+            result = w.shuffle(low, high, [first % 2 + 2 * lane for lane in range(self.width)])
         elif step is not None and live is None:
             pointers = [self.address(buffer, first + step * lane) for lane in range(self.width)]
             result = llvm.from_lanes(w, [read(pointer, 1) for pointer in pointers])
@@ -225,6 +232,36 @@ class ValueWriter:
             text = w.call_text(name, zeros.type, pointer, mask, zeros)
             result = w.in_place(text, element, self.width, reusable)
         return w.binary("icmp ne", result, 0) if buffer.dtype == "bool" else result
+
+    def _load_by_shuffle(self, node: Load) -> Value | None:
+        """Lanes that pick from one or two vectors on the last axis need no gather."""
+        lane, (*outer, last) = self.lane, node.indices
+        if lane is None or lane.extent != self.width or lane in node.guard.leaves:
+            return None
+        if any(arith.depends_on(index, lane) for index in outer) or node.operands[1:]:
+            return None
+        start = arith.substitute(last, {lane: 0})
+        steps = [step for step in _in_each_lane(last - start, lane) if isinstance(step, int)]
+        if len(steps) < self.width:
+            return None
+        # Aligned vectors serve the most loads.
+        firsts = [min(steps) - (terms_of(start).get((), 0) + min(steps)) % self.width]
+        if max(steps) >= firsts[0] + self.width:
+            firsts = [min(steps), *sorted(x for x in steps if x >= min(steps) + self.width)[:1]]
+        if max(steps) >= firsts[-1] + self.width:
+            return None
+        mask, self.mask = self.mask, None
+        vectors = []
+        for first in firsts:
+            at = start + first + lane.index
+            guard = node.guard & ex.within(at, node.buffer.shape[-1])
+            vectors.append(self.value(ex.load(node.buffer, (*outer, at), guard)))
+        self.mask = mask
+        picks = [
+            x - firsts[0] if x < firsts[0] + self.width else x - firsts[-1] + self.width
+            for x in steps
+        ]
+        return self.w.shuffle(vectors[0], vectors[-1], picks)
 
     def _zeros(self) -> Value:
         """What a load reads when its guard is false, so that it needs no branch."""
@@ -253,6 +290,11 @@ class ValueWriter:
             kind = "store" if step == 1 else "scatter"
             name = f"llvm.masked.{kind}.{suffix(value)}.{suffix(pointer)}"
             w.call(name, value, pointer, w.splat(mask or Value("true", "i1"), self.width))
+
+
+@functools.lru_cache(maxsize=64)
+def _in_each_lane(index: Index, lane: Var) -> list[Index]:
+    return [arith.substitute(index, {lane: k}) for k in range(arith.estimate(lane.extent))]
 
 
 def _is_register_slot(buffer: Buffer, first: Index, step: Index | None) -> bool:

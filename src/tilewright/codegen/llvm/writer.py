@@ -146,6 +146,10 @@ class FunctionWriter:
         text = f"shufflevector {one}, {wide} poison, <{lanes} x i32> zeroinitializer"
         return self.pure(text, value.element, lanes, one)
 
+    def shuffle(self, low: Value, high: Value, picks: Sequence[object]) -> Value:
+        text = f"shufflevector {low}, {high}, {vector(picks, 'i32')}"
+        return self.pure(text, low.element, len(picks), low, high)
+
     def matched(self, *values: Value) -> list[Value]:
         lanes = max(value.lanes for value in values)
         return [self.splat(value, lanes) for value in values]

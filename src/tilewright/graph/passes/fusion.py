@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from tilewright.graph.dataflow import Graph
 from tilewright.graph.ir import Call, Node, is_call
 from tilewright.graph.kernel import SealedOutput, is_number, outside_inputs
-from tilewright.ops.movement import reshape
+from tilewright.ops.movement import join, reshape
 from tilewright.ops.operator import Kind
 
 MOST_CALLS = 256
@@ -52,6 +52,10 @@ class Group:
     @property
     def is_reshape(self) -> bool:
         return all(call.op is reshape for call in self.calls)
+
+    @property
+    def has_kernel(self) -> bool:
+        return not self.is_reshape and self.output.op is not join
 
 
 def fuse(graph: Graph) -> list[Group]:

@@ -127,14 +127,17 @@ def _reshaped(value: _Value, call: Call) -> _Value | None:
     stored = [axis for axis in value.order if old_shape[axis] != 1]
     placed = []
     for old_axes, new_axes in runs:
-        start = stored.index(old_axes[0])
-        if stored[start : start + len(old_axes)] != old_axes:
+        start = min(map(stored.index, old_axes))
+        if sorted(stored[start : start + len(old_axes)]) != old_axes:
             return None
+        stored[start : start + len(old_axes)] = old_axes
         placed.append((start, new_axes))
     units = [axis for axis, size in enumerate(call.shape) if size == 1]
     moving = [axis for _, new_axes in sorted(placed) for axis in new_axes]
     order = tuple(range(call.rank)) if moving == sorted(moving) else (*units, *moving)
-    return _Value(build.reshape(value.stored, [call.shape[axis] for axis in order]), order)
+    # Neighbours in the wrong order, as in a channel shuffle, swap only among themselves.
+    sorted_runs = _in_order(value, (*(k for k in value.order if k not in stored), *stored))
+    return _Value(build.reshape(sorted_runs, [call.shape[axis] for axis in order]), order)
 
 
 def _matching_runs(

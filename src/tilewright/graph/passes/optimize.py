@@ -5,6 +5,7 @@ from tilewright.graph.passes.activations import recognise_activations
 from tilewright.graph.passes.attention import recognise_attention
 from tilewright.graph.passes.common_subexpressions import merge_common_subexpressions
 from tilewright.graph.passes.fold_scales import fold_scales
+from tilewright.graph.passes.joins import join_in_place
 from tilewright.graph.passes.layout import choose_layouts
 from tilewright.graph.passes.outputs import with_own_outputs
 from tilewright.graph.passes.sibling_products import merge_sibling_products
@@ -17,6 +18,7 @@ PASSES = (
     merge_sibling_products,
     merge_common_subexpressions,
     with_own_outputs,
+    join_in_place,
 )
 
 

@@ -19,7 +19,7 @@ from functools import partial
 from tilewright import arith
 from tilewright.arith import Index, Opaque
 from tilewright.kernels.cpu.access import is_contiguous
-from tilewright.kernels.cpu.tile import LINE_BYTES, RegisterTile, row_tiles
+from tilewright.kernels.cpu.tile import LINE_BYTES, RegisterTile, piece, row_tiles
 from tilewright.kernels.cpu.transposing import copy_matrix, is_real
 from tilewright.loop import expr as ex
 from tilewright.loop import primitives
@@ -118,7 +118,7 @@ class _Writer:
         self.chunks = arith.maximum(arith.ceildiv(self.all_keys, chunk), 1)
         with b.tasks([arith.product(self.grid)]) as (self.task,):
             *self.batch, block = arith.unravel(self.task, self.grid)
-            self.first, self.count = block * size, _piece(self.all_queries, size, block)
+            self.first, self.count = block * size, piece(self.all_queries, size, block)
             self.queries = self._private("queries", self.depth, size)
             self.keys = self._private("keys", chunk, self.depth)
             self.values = self._private("values", chunk, self.width)
@@ -134,7 +134,7 @@ class _Writer:
             copy_matrix(b, self.queries, self.depth, self.count, query, lanes)
             self._reset()
             with b.loop("chunk", self.chunks) as number:
-                keys = _piece(self.all_keys, chunk, number)
+                keys = piece(self.all_keys, chunk, number)
                 for copy, tensor in ((self.keys, tag.keys), (self.values, tag.values)):
                     element = partial(self._operand, tensor, number * chunk)
                     copy_matrix(b, copy, keys, tensor.shape[-1], element, lanes)
@@ -265,10 +265,6 @@ class _Writer:
             with b.loop("key", self.all_keys) as key:
                 value = self._operand(self.tag.values, 0, key, column, ex.TRUE)
                 b.store(self.sums, (row, column), self.sums[row, column] + value * 0)
-
-
-def _piece(total: Index, size: int, number: Index) -> Index:
-    return size if total % size == 0 and total != 0 else arith.minimum(size, total - number * size)
 
 
 def _tiles(b: Builder, count: Index, size: int) -> Iterator[tuple[Index, int]]:

@@ -16,6 +16,7 @@ from tilewright.kernels.cpu.contraction import has_constant_right, panel_variant
 from tilewright.kernels.cpu.methods import multiplier_for
 from tilewright.kernels.cpu.multiplier import Panel
 from tilewright.kernels.cpu.product import Product, product_of
+from tilewright.kernels.cpu.tile import piece
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
@@ -35,6 +36,7 @@ class Blocking:
     chunk: int  # steps of depth that are multiplied together: whole taps, or an even part of one
     rows_outer: bool  # whether threads divide the rows, rather than the columns
     prefetch: bool
+    line: int = 0  # if it is set, every task has this many rows, whatever `tiles` says
 
     @property
     def width(self) -> int:
@@ -56,6 +58,7 @@ def blocked(b: Builder, site: Site, **parameters: int) -> None:
     need(min(t.width, t.rows, t.tiles, t.panels, t.chunk) >= 1, "sizes must be positive")
     is_aligned = product.depth % t.chunk == 0 or t.chunk % product.depth == 0
     need(is_aligned or arith.product(product.taps) == 1, "a chunk may not end inside a later tap")
+    need(product.rows % (t.line or 1) == 0, "a line must divide the rows")
     _Writer(b, site, product, t).write()
 
 
@@ -85,13 +88,12 @@ class _Writer:
 
     def write(self) -> None:
         b, p, t = self.b, self.product, self.blocking
-        size = t.tiles * t.rows
+        size = t.line or t.tiles * t.rows
         blocks, most = arith.ceildiv(p.rows, size), arith.minimum(size, p.rows)
         grid = [blocks, p.batches, self.runs] if t.rows_outer else [p.batches, self.runs, blocks]
         with b.tasks(grid) as task:
             block, batch, run = task if t.rows_outer else (task[2], *task[:2])
-            first = block * size
-            count = size if p.rows % size == 0 else arith.minimum(size, p.rows - first)
+            first, count = block * size, piece(p.rows, size, block)
             left = self.multiplier.allocate(1, most)
             shape = [t.panels, most if self.chunks > 1 else 0, t.width]
             sums = b.allocate("partial", shape, "float32", "thread")
@@ -114,13 +116,13 @@ class _Writer:
                 batch, chunk, count, lambda row, k: p.left(batch, first + row, start + k)
             )
             return
-        piece = t.chunk if self.depth == p.depth else min(t.chunk, arith.estimate(p.depth))
-        with b.loop("row", count) as row, b.loop("piece", t.chunk // piece) as part:
-            *taps, own = arith.unravel(start + part * piece, [*p.taps, p.depth])
-            for k, _ in b.vectors("k", piece, t.lanes):
-                is_real = ex.below(start + part * piece + k * (self.depth == p.depth), self.depth)
+        run = t.chunk if self.depth == p.depth else min(t.chunk, arith.estimate(p.depth))
+        with b.loop("row", count) as row, b.loop("part", t.chunk // run) as part:
+            *taps, own = arith.unravel(start + part * run, [*p.taps, p.depth])
+            for k, _ in b.vectors("k", run, t.lanes):
+                is_real = ex.below(start + part * run + k * (self.depth == p.depth), self.depth)
                 value = p.left_at_tap(batch, first + row, taps, own + k, is_real)
-                b.store(left, (0, row, part * piece + k), value)
+                b.store(left, (0, row, part * run + k), value)
         self.multiplier.prepare(batch, chunk, count)
 
     def _multiply(
@@ -128,7 +130,7 @@ class _Writer:
     ) -> None:
         b, p = self.b, self.product
         is_last, start = ex.at_most(self.chunks - 1, panel.slot), panel.number * self.blocking.width
-        for tile in self.multiplier.products(panel, count, p.rows):
+        for tile in self.multiplier.products(panel, count, self.blocking.line or p.rows):
             if self.chunks > 1:
                 with b.when(ex.below(0, panel.slot)):
                     tile.update(lambda row, column, total: total + sums[step, row, column])

@@ -18,6 +18,7 @@ from tilewright.kernels.cpu.product import LeftReader, Product, product_of
 from tilewright.kernels.cpu.tile import (
     TILED_TYPES,
     RegisterTile,
+    piece,
     prefetch_share,
     prefetch_start,
     row_tiles,
@@ -42,6 +43,7 @@ class Tiling:
     rows_outer: bool  # whether threads divide the rows, rather than the columns
     prefetch: bool
     copy_right: bool  # for a right operand that is not constant
+    line: int = 0  # if it is set, every task has this many rows, whatever `tiles` says
 
     @property
     def width(self) -> int:
@@ -58,6 +60,7 @@ def contraction(b: Builder, site: Site, **parameters: int) -> None:
     need(product.right_buffer.dtype in TILED_TYPES, f"the template takes {TILED_TYPES}")
     is_even = tiling.chunk % tiling.unroll == 0 and product.depth % tiling.unroll == 0
     need(is_even, "the unrolling must divide the chunk and the depth")
+    need(product.rows % (tiling.line or 1) == 0, "a line must divide the rows")
     _Writer(b, site, product, tiling).write()
 
 
@@ -94,7 +97,8 @@ class _Writer:
     def __init__(self, b: Builder, site: Site, product: Product, tiling: Tiling) -> None:
         self.b, self.product, self.tiling = b, product, tiling
         self.dtype = product.right_buffer.dtype
-        self.block_rows = arith.minimum(tiling.tiles * tiling.rows, product.rows)
+        self.size = tiling.line or tiling.tiles * tiling.rows
+        self.block_rows = arith.minimum(self.size, product.rows)
         self.panels = arith.ceildiv(product.columns, tiling.width)
         self.chunks = arith.maximum(arith.ceildiv(product.depth, tiling.chunk), 1)
         self.packed = self._pack(site) if has_constant_right(site, product) else None
@@ -113,14 +117,12 @@ class _Writer:
         return site.pack(compute("packed", shape, element))
 
     def write(self) -> None:
-        b, p, t = self.b, self.product, self.tiling
-        size = t.tiles * t.rows
+        b, p, t, size = self.b, self.product, self.tiling, self.size
         blocks, runs = arith.ceildiv(p.rows, size), arith.ceildiv(self.panels, t.panels)
         grid = [blocks, p.batches, runs] if t.rows_outer else [p.batches, runs, blocks]
         with b.tasks(grid) as task:
             block, batch, run = task if t.rows_outer else (task[2], *task[:2])
-            first = block * size
-            count = size if p.rows % size == 0 else arith.minimum(size, p.rows - first)
+            first, count = block * size, piece(p.rows, size, block)
             left = p.left_block(b, batch, first, count, self.block_rows, t.lanes)
             kept = self.block_rows if self.chunks != 1 else 0
             sums = b.allocate("partial", [kept, t.width], self.dtype, "thread")
@@ -130,14 +132,11 @@ class _Writer:
                     with b.when(condition), b.loop("chunk", self.chunks) as number:
                         right = self._right_reader(batch, panel, number, columns)
                         chunk = _Chunk(batch, first, panel, number, columns, left, right, sums)
-                        for tile in row_tiles(b, count, t.rows, p.rows):
+                        for tile in row_tiles(b, count, t.rows, t.line or p.rows):
                             self._tile(chunk, *tile)
 
     def _steps(self, chunk: Index) -> Index:
-        size, depth = self.tiling.chunk, self.product.depth
-        return (
-            size if depth % size == 0 and depth != 0 else arith.minimum(size, depth - chunk * size)
-        )
+        return piece(self.product.depth, self.tiling.chunk, chunk)
 
     def _right_reader(
         self, batch: Index, panel: Index, chunk: Index, columns: Index

@@ -6,15 +6,19 @@ from tilewright import arith
 from tilewright.kernels.cpu import rows
 from tilewright.kernels.cpu.access import is_contiguous, moving
 from tilewright.kernels.cpu.attention import choose_blocks
+from tilewright.kernels.cpu.chain import data_of
 from tilewright.kernels.cpu.elementwise import schedule_elementwise
-from tilewright.kernels.cpu.inlining import inline_producers, is_tiled, readers
+from tilewright.kernels.cpu.inlining import has_small_groups, inline_producers, is_tiled, readers
+from tilewright.kernels.cpu.lines import Layer, apply_layers
 from tilewright.kernels.cpu.product import product_of
-from tilewright.kernels.cpu.reductions import MOST_UNROLLED_TAPS
+from tilewright.kernels.cpu.reductions import spans_groups, unrolled_axis
 from tilewright.kernels.cpu.tiling import TEMPLATES, choose_plan
 from tilewright.loop import expr as ex
 from tilewright.loop import primitives
 from tilewright.loop.cost import arithmetic_cost
+from tilewright.loop.expr import Buffer
 from tilewright.loop.stmt import Block, Function
+from tilewright.loop.tensor import stages
 from tilewright.ops.attention import Attention
 from tilewright.ops.matmul import MatrixProduct
 from tilewright.schedule import Schedule
@@ -29,30 +33,41 @@ _MOST_LOAD_HOOK_COST = 4
 
 def default_schedule(function: Function, target: Target) -> Schedule:
     schedule = Schedule(function)
-    attentions = {x.name: x.tag for x in schedule.blocks if isinstance(x.tag, Attention)}
-    inline_producers(schedule, [x for tag in attentions.values() for x in tag.inside])
-    for name, tag in attentions.items():
-        inside = [block.name for block in schedule.blocks if block.buffer in tag.inside]
-        names = [*inside, name, *_epilogue(schedule, schedule.block(name))]
-        schedule.apply_template("attention", names, **asdict(choose_blocks(tag, target)))
+    tags = [block.tag for block in schedule.blocks if isinstance(block.tag, Attention)]
+    in_attention = [x for tag in tags for x in tag.inside]
+    inline_producers(schedule, in_attention + _handed_on(schedule))
     _schedule_rows(schedule, target)
     # Choose every epilogue first: templates hide their reads from later steps.
-    taken: set[str] = set()
+    taken = {block.name for block in schedule.blocks if block.buffer in in_attention}
     plans = []
     for block in schedule.blocks:
-        if block.reduction:
+        if block.reduction and block.name not in taken:
             epilogue = [name for name in _epilogue(schedule, block) if name not in taken]
             taken.update(epilogue)
             plans.append((block, epilogue))
     operands = {block.name: _load_hooks(schedule, block, taken) for block, _ in plans}
+    layers = []
     for block, epilogue in plans:
-        if is_tiled(block):
-            _schedule_contraction(schedule, [*operands[block.name], block.name, *epilogue], target)
+        if isinstance(tag := block.tag, Attention):
+            names = [
+                x.name for x in schedule.blocks if x.buffer in tag.inside or x.name == block.name
+            ]
+            layers.append(Layer("attention", names + epilogue, asdict(choose_blocks(tag, target))))
+        elif is_tiled(block):
+            names = [*operands[block.name], block.name, *epilogue]
+            layers.append(_contraction(schedule, names, target))
         else:
-            _schedule_reduction(schedule, block, epilogue, target)
+            layers += _reduction(schedule, block, epilogue, target)
+    apply_layers(schedule, layers, target)
     for block in schedule.blocks:
         schedule_elementwise(schedule, block.name, target)
     return schedule
+
+
+def _handed_on(schedule: Schedule) -> list[Buffer]:
+    """The results of layers that are the data of other layers."""
+    data = [data_of(block) for block in schedule.blocks]
+    return [x for x in data if x is not None and any(stage.reduction for stage in stages(x))]
 
 
 def _lanes(block: Block, target: Target) -> int:
@@ -88,10 +103,10 @@ def _is_scattered_left(block: Block, anchor: Block) -> bool:
     return is_left and not is_contiguous(block.value, block.axes[-1])
 
 
-def _schedule_contraction(schedule: Schedule, names: list[str], target: Target) -> None:
+def _contraction(schedule: Schedule, names: list[str], target: Target) -> Layer:
     site = Site(schedule.function, [schedule.block(name) for name in names])
     plan = choose_plan(site, product_of(Hooks(site.blocks)), target)
-    schedule.apply_template(TEMPLATES[type(plan)], names, **asdict(plan))
+    return Layer(TEMPLATES[type(plan)], names, asdict(plan))
 
 
 def _schedule_rows(schedule: Schedule, target: Target) -> None:
@@ -120,13 +135,16 @@ def _runs_along_lanes(block: Block) -> bool:
         return not results
     if is_contiguous(block.value, results[-1]):
         return False
+    if has_small_groups(block) and block.buffer.shape[-1] != getattr(block.tag, "groups", 0):
+        return False
     return is_contiguous(block.value, reduced[-1]) and arith.estimate(reduced[-1].extent) >= 4
 
 
-def _schedule_reduction(
+def _reduction(
     schedule: Schedule, block: Block, epilogue: list[str], target: Target
-) -> None:
+) -> list[Layer]:
     assert block.reduction is not None
+    parts = [[block.name, *epilogue]]
     reduced = moving(block.reduction.axes)
     results = arith.estimate(block.buffer.size)
     terms = arith.estimate(arith.product(axis.extent for axis in reduced))
@@ -137,8 +155,8 @@ def _schedule_reduction(
         length = -(-outer // min(outer, 64, terms // 128, results * terms // 8192))
         loop = schedule.get_loops(block.name)[block.all_axes.index(reduced[0])]
         partial = schedule.rfactor(schedule.split(loop, [None, length])[0], factor_axis=0)
-        _tile_reduction(schedule, [partial], target)
-    _tile_reduction(schedule, [block.name, *epilogue], target)
+        parts.insert(0, [partial])
+    return [_tiled_reduction(schedule, names, target) for names in parts]
 
 
 def _rows_share_loads(block: Block) -> bool:
@@ -147,21 +165,20 @@ def _rows_share_loads(block: Block) -> bool:
     return any(column in read.leaves and row not in read.leaves for read in block.reads)
 
 
-def _tile_reduction(schedule: Schedule, names: list[str], target: Target) -> None:
+def _tiled_reduction(schedule: Schedule, names: list[str], target: Target) -> Layer:
     block = schedule.block(names[0])
     lanes = _lanes(block, target)
     if _runs_along_lanes(block):
-        schedule.apply_template("reduce_along_lanes", names, lanes=lanes)
-        return
+        return Layer("reduce_along_lanes", names, {"lanes": lanes})
     assert block.reduction is not None
     *outer, columns = (max(arith.estimate(axis.extent), 1) for axis in moving(block.axes))
     while lanes // 2 >= arith.bounds(moving(block.axes)[-1].extent)[1] and lanes > 1:
         lanes //= 2
-    taps = [axis.extent for axis in moving(block.reduction.axes)][-1:]
-    is_window = outer and taps and isinstance(taps[0], int) and taps[0] <= MOST_UNROLLED_TAPS
+    tap = unrolled_axis(block)
     height, vectors = 1, min(-(-columns // lanes), 8)
-    if is_window and outer[-1] >= 4:
-        most = min(8, target.isa.registers - arith.estimate(taps[0]) - 3)
+    if tap and outer and outer[-1] >= 4:
+        most = target.isa.registers - arith.estimate(tap.extent) - 3
+        most = min(8, most // 2 if spans_groups(block, lanes) else most)
         height, vectors = -(-outer[-1] // -(-outer[-1] // most)), 1
     elif outer and outer[-1] >= 4 and _rows_share_loads(block):
         vectors = min(vectors, target.isa.registers // 8)
@@ -169,11 +186,5 @@ def _tile_reduction(schedule: Schedule, names: list[str], target: Target) -> Non
     tasks = -(-arith.estimate(arith.product(outer)) // height)
     wanted = -(-_TASKS_PER_THREAD * target.threads // tasks)
     column_blocks = max(min(wanted, columns // (lanes * vectors)), 1)
-    schedule.apply_template(
-        "reduce_tiles",
-        names,
-        lanes=lanes,
-        rows=height,
-        vectors=vectors,
-        column_blocks=column_blocks,
-    )
+    sizes = {"lanes": lanes, "rows": height, "vectors": vectors, "column_blocks": column_blocks}
+    return Layer("reduce_tiles", names, sizes)

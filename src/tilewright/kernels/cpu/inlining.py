@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from tilewright import arith
 from tilewright.kernels.cpu.access import is_contiguous, moving
+from tilewright.kernels.cpu.reductions import MOST_FLOAT32_TERMS
 from tilewright.kernels.cpu.tile import TILED_TYPES
 from tilewright.loop.cost import arithmetic_cost
 from tilewright.loop.expr import Buffer
@@ -14,14 +15,24 @@ from tilewright.schedule import Schedule
 
 # A step this cheap is recomputed a few times rather than stored and loaded.
 _CHEAP_COST, _CHEAP_REPEATS = 2, 3
+_SMALL_GROUPS = (2, 4, 8)
 
 
 def is_tiled(block: Block) -> bool:
-    """Whether the contraction template suits a block. A depthwise convolution has no columns."""
+    """Whether the contraction template suits a block."""
+    is_product = isinstance(block.tag, Convolution | MatrixProduct)
+    return is_product and block.buffer.dtype in TILED_TYPES and not has_small_groups(block)
+
+
+def has_small_groups(block: Block) -> bool:
+    """Whether a convolution's groups have too few columns, so that vectors should span them."""
     tag = block.tag
-    if isinstance(tag, Convolution) and tag.groups > 1 and block.buffer.shape[-1] == tag.groups:
+    if not isinstance(tag, Convolution) or tag.groups == 1:
         return False
-    return isinstance(tag, Convolution | MatrixProduct) and block.buffer.dtype in TILED_TYPES
+    *taps, inputs, channels = tag.weights.shape
+    outputs = channels // tag.groups
+    is_short = arith.bounds(arith.product(taps) * inputs)[1] <= MOST_FLOAT32_TERMS
+    return outputs == 1 or (outputs in _SMALL_GROUPS and inputs in (1, outputs) and is_short)
 
 
 def readers(schedule: Schedule, block: Block) -> list[Block]:

@@ -10,19 +10,21 @@ from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
 from tilewright.loop.rewrite import LoadRule, loads, rewrite
+from tilewright.loop.stmt import Block
 from tilewright.loop.tensor import Combiner, Reduce, combine, identity
+from tilewright.ops.window import Convolution
 from tilewright.schedule.template import Hooks, Site, template
 from tilewright.schedule.tree import need
 
 MOST_UNROLLED_TAPS = 7
 # A float32 sum of more terms than this visibly drifts, so it is kept in float64.
-_MOST_FLOAT32_TERMS = 256
+MOST_FLOAT32_TERMS = 256
 _INDEPENDENT_SUMS = 4
 
 
 def _total_dtype(reduction: Reduce, sums: int = 1) -> str:
     terms = arith.bounds(arith.product(axis.extent for axis in reduction.axes))[1] / sums
-    is_long_sum = reduction.combiner == "add" and terms > _MOST_FLOAT32_TERMS
+    is_long_sum = reduction.combiner == "add" and terms > MOST_FLOAT32_TERMS
     return (
         "float64" if is_long_sum and reduction.value.dtype == "float32" else reduction.value.dtype
     )
@@ -120,15 +122,35 @@ def reduce_tiles(
     _Tiles(b, hooks, reduction, lanes, rows).write(vectors, column_blocks)
 
 
+def spans_groups(block: Block, lanes: int) -> bool:
+    """Whether a vector holds several groups of a convolution, each with several channels."""
+    tag = block.tag
+    if not isinstance(tag, Convolution) or tag.groups == 1:
+        return False
+    inputs, channels = tag.weights.shape[-2:]
+    return 1 < arith.estimate(inputs) < lanes and inputs == channels // tag.groups
+
+
+def unrolled_axis(block: Block) -> Var | None:
+    """The last axis of a reduction, or in small groups the last of the window, if it is short."""
+    assert block.reduction is not None
+    axes = block.reduction.axes
+    if isinstance(block.tag, Convolution) and block.tag.groups > 1:
+        axes = axes[:-1] if block.buffer.shape[-1] != block.tag.groups else axes
+    last = moving(axes)[-1:]
+    is_short = last and isinstance(last[0].extent, int) and last[0].extent <= MOST_UNROLLED_TAPS
+    return last[0] if is_short else None
+
+
 class _Tiles:
     def __init__(self, b: Builder, hooks: Hooks, reduction: Reduce, lanes: int, rows: int) -> None:
         self.b, self.hooks, self.reduction, self.lanes, self.rows = b, hooks, reduction, lanes, rows
         axes = moving(hooks.anchor.axes)
         *self.outer, self.row, self.column = axes if len(axes) > 1 else [Var("row", 1), *axes]
-        self.looped = moving(reduction.axes)
-        last = self.looped[-1].extent if self.looped else None
-        is_short = isinstance(last, int) and last <= MOST_UNROLLED_TAPS
-        self.tap = self.looped.pop() if is_short else Var("tap", 1)
+        self.tap = unrolled_axis(hooks.anchor) or Var("tap", 1)
+        # Lanes that belong to different groups shuffle one loaded vector, by known amounts.
+        self.shuffled = reduction.axes[-1] if spans_groups(hooks.anchor, lanes) else Var("k", 1)
+        self.looped = [x for x in moving(reduction.axes) if x not in (self.tap, self.shuffled)]
         self.taps = range(arith.estimate(self.tap.extent))
         parts = ex.conjuncts(reduction.where)
         per_tile = [p for p in parts if not p.leaves & {self.row, self.tap, self.column}]
@@ -208,7 +230,10 @@ class _Tiles:
 
         with b.loops("r", [axis.extent for axis in self.looped]) as steps:
             known = {**at, **dict(zip(self.looped, steps, strict=True))}
-            with b.when(rewrite(self.per_tile, known)):
+            with (
+                b.when(rewrite(self.per_tile, known)),
+                b.loop("k", self.shuffled.extent, "unrolled") as known[self.shuffled],
+            ):
                 for offset in offsets:
                     with b.lanes(lanes) as lane, b.when(ex.below(offset + lane, used)):
                         for number, tap in self._in_memory_order(len(rows)):

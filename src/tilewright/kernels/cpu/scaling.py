@@ -8,7 +8,6 @@ No row affects another. A row that cannot be scaled, as with NaN or infinity, is
 import math
 from collections.abc import Callable, Iterator
 
-from tilewright import arith
 from tilewright.arith import Index
 from tilewright.kernels.cpu.multiplier import Multiplier, Panel, Rows
 from tilewright.kernels.cpu.reductions import join_lanes
@@ -79,7 +78,7 @@ class ScaledMultiplier(Multiplier):
         batches, panels, slots, depth, width = weights.shape
         sizes = per_column("sizes", weights, "add", depth, lambda *i: apply("abs", weights[i]))
         inverse = compute("inverse", sizes.shape, lambda *i: 1 / (sizes[i] + _LEAST_COLUMN))
-        (panel,), (column,) = reduce_axes([panels]), reduce_axes([width])
+        panel, column, step = reduce_axes([panels, width, depth])
 
         def share(batch: Index, slot: Index, k: Index, at: Index) -> Reduce:
             size = apply("abs", weights[batch, panel.index, slot, k, at])
@@ -91,11 +90,14 @@ class ScaledMultiplier(Multiplier):
             shares.shape[:3],
             lambda *i: Reduce("add", (column,), shares[(*i, column.index)]),
         )
-        mean = self.depth / arith.estimate(panels * width)
+        whole = compute(
+            "whole", (batches, slots), lambda *i: Reduce("add", (step,), totals[(*i, step.index)])
+        )
+        mean = compute("mean", whole.shape, lambda *i: self.depth / (whole[i] + _LEAST_BALANCE))
         balance = compute(
             "balance",
             totals.shape,
-            lambda *i: power_of_two(totals[i] * mean + _LEAST_BALANCE) * self._sign(i[2]),
+            lambda *i: power_of_two(totals[i] * mean[i[:2]] + _LEAST_BALANCE) * self._sign(i[2]),
         )
         balanced = compute(
             "balanced", weights.shape, lambda *i: weights[i] * (1 / balance[i[0], i[2], i[3]])

@@ -106,6 +106,11 @@ class RegisterTile:
                         yield row, offset + lane, self._totals[row, offset][lane]
 
 
+def piece(total: Index, size: int, number: Index) -> Index:
+    """The length of one of the pieces that `total` is cut into."""
+    return size if total % size == 0 and total != 0 else arith.minimum(size, total - number * size)
+
+
 def row_tiles(
     b: Builder, count: Index, height: int, all_rows: Index
 ) -> Iterator[tuple[Index, Index, int]]:

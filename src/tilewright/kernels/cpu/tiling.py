@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tilewright import arith
 from tilewright.kernels.cpu import cycles
@@ -50,6 +50,28 @@ def choose_plan(site: Site, product: Product, target: Target) -> Plan:
         return time * (_LEAST_WINOGRAD_GAIN if option[1] else 1)
 
     return _best(*(min(options, key=handicapped) if options[1:] else options[0]), target)[1]
+
+
+def plan_for_lines(
+    site: Site, product: Product, usual: dict[str, Any], line: int, target: Target
+) -> tuple[dict[str, Any], float, float]:
+    """The `usual` plan for tasks of one line whose weights stay in cache, with the same rounding.
+
+    Also gives the cycles that a line takes in this plan, and in the usual one.
+    """
+    whole = replace(cycles.describe(product, True), method=usual.get("method", "plain"))
+    p = replace(whole, rows=line, has_fixed_rows=True, most_rows=MOST_ROWS)
+    # LLVM keeps the other layers' constants in registers, and shuffles a tile that needs them all.
+    fewer = replace(target.isa, registers=target.isa.registers * 15 // 16)
+    lanes, ((rows, vectors), *_) = _tile_shapes(p, replace(target, isa=fewer))
+    plan = usual | {"lanes": lanes, "rows": rows, "vectors": vectors, "line": line}
+    plan |= {"panels": -(-p.columns // (lanes * vectors)), "rows_outer": True, "prefetch": False}
+    if "unroll" in plan:
+        plan["unroll"] = _unroll(p, plan["chunk"], rows * vectors)
+    shape = usual["lanes"], usual["rows"], usual["vectors"]
+    before = cycles.arithmetic(whole, whole.rows, p.columns, *shape, target) * line / whole.rows
+    after = cycles.arithmetic(p, line, p.columns, lanes, rows, vectors, target)
+    return plan, after * p.batches, before * p.batches
 
 
 def _patches(product: Product, direct: Problem, side: int) -> Problem:
@@ -152,6 +174,9 @@ def _scaled_chunk(p: Problem) -> int:
 
 def _chunk(p: Problem, width: int, tiles: int, target: Target) -> int:
     """As deep as leaves room in the second-level cache for the next chunk and the left operand."""
+    if p.taps > 1:
+        # The chunk then sets the order of the terms, which must not follow the thread count.
+        width, tiles = min(p.columns, 4 * target.lanes(p.itemsize)), -(-p.rows // 8)
     budget = target.l2_bytes // 6 if tiles > 1 else 16384
     most = max(budget // (p.taps * width * p.itemsize), 16)
     if not p.has_fixed_depth:

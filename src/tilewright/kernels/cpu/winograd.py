@@ -20,6 +20,7 @@ from tilewright import arith
 from tilewright.arith import Index
 from tilewright.kernels.cpu.methods import multiplier_for
 from tilewright.kernels.cpu.multiplier import Panel
+from tilewright.kernels.cpu.tile import piece
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
@@ -169,8 +170,7 @@ class _Writer:
             block,
             run,
         ):
-            first = block * size
-            count = size if self.patches % size == 0 else arith.minimum(size, self.patches - first)
+            first, count = block * size, piece(self.patches, size, block)
             inputs = self.multiplier.allocate(span**2, self.block)
             products = b.allocate("products", [*inputs.shape[:2], self.width], "float32", "thread")
             with b.loop("patch", count) as patch:
