@@ -9,7 +9,7 @@ from tilewright.loop import expr as ex
 from tilewright.loop.expr import Buffer, Expr, Scope
 from tilewright.loop.stmt import Allocate, Body, For, If, LoopKind, Prefetch, Stmt, Store
 
-_MOST_UNROLLED_TURNS = 4
+_MOST_UNROLLED_TURNS = 6
 
 
 class Builder:

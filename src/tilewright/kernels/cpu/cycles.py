@@ -46,7 +46,8 @@ class Problem:
     is_right_constant: bool
     is_right_contiguous: bool
     halo_rows: int
-    layers: int  # of the copy that a three-dimensional convolution makes
+    layers: int  # of the copy that a convolution makes, for taps of depth or phases of a stride
+    points: int = 1  # of a transformed patch
     method: str = "plain"
 
     @property
@@ -186,11 +187,14 @@ def tiling_cycles(p: Problem, t: Tiling | Blocking, target: Target) -> float:
 
 
 def patching_cycles(p: Problem, w: Patching, target: Target) -> float:
-    points, width = (w.side + 2) ** 2, w.lanes * w.vectors
+    points, width = p.points, w.lanes * w.vectors
     rows, panels = min(w.tiles * w.rows, p.rows), -(-p.columns // width)
     blocks, runs = -(-p.rows // rows), -(-panels // w.panels)
     columns, turns = w.panels * width, -(-blocks * runs // target.threads)
-    transforms = _TRANSFORM_CYCLES * rows * (p.depth + columns) / w.lanes
+    inputs: float = p.layers * -(-p.depth // (p.layers * w.lanes))
+    if not p.is_left_contiguous:
+        inputs = -(-p.depth // w.lanes) + p.depth / math.sqrt(p.layers) / _TRANSFORM_CYCLES
+    transforms = _TRANSFORM_CYCLES * rows * (inputs + columns / w.lanes)
     transforms += rows * _scaling(p, p.depth, w.lanes, target)
     products = arithmetic(p, rows, columns, w.lanes, w.rows, w.vectors, target)
     one = points * (products + transforms) + _TASK_CYCLES

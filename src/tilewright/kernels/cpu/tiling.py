@@ -12,7 +12,8 @@ from tilewright.kernels.cpu.blocked import Blocking, suits_blocking
 from tilewright.kernels.cpu.contraction import Tiling, has_constant_right
 from tilewright.kernels.cpu.cycles import MOST_ROWS, MOST_SYMBOLIC_ROWS, Problem
 from tilewright.kernels.cpu.product import Product
-from tilewright.kernels.cpu.winograd import POINTS, Patching, suits_winograd
+from tilewright.kernels.cpu.winograd import SIDES, Patching, patch_axes, suits_winograd
+from tilewright.ops.window import Convolution
 from tilewright.schedule.template import Site
 from tilewright.target import Target
 
@@ -21,8 +22,9 @@ TEMPLATES = {Tiling: "contraction", Blocking: "blocked", Patching: "winograd"}
 
 _MOST_VECTORS = 8
 _MOST_CHUNK = {"paired": 768, "int16": 384}
-# Transformed weights take two to four times the memory, which a small gain does not repay.
-_LEAST_WINOGRAD_GAIN = 1.4
+# Transformed weights take several times the memory, which a small gain does not repay.
+_GAIN_PER_GROWTH = 0.1
+_MOST_WEIGHT_GROWTH, _SMALL_WEIGHT_BYTES = 4, 1 << 23
 _LEAST_SCALED_GAIN = 1.04
 _USUAL_THREADS = 2
 
@@ -35,19 +37,23 @@ def choose_plan(site: Site, product: Product, target: Target) -> Plan:
         wanted = ["paired", "int16"] if target.precision == "fast" else ["paired"]
         methods += [method for method in wanted if cycles.gain(method, target) > 1]
     options = [(replace(direct, method=method), 0) for method in methods]
-    if suits_winograd(site, product.hooks.anchor.tag) and direct.is_left_contiguous:
-        # The larger transform would magnify int16's rounding too much.
-        options += [
-            (replace(_patches(product, direct, side), method=method), side)
-            for side in POINTS
-            for method in methods
-            if direct.has_fixed_depth and (method != "int16" or side == 2)
-        ]
+
+    def growth(p: Problem) -> float:
+        return p.points * p.taps * p.depth / (direct.taps * direct.depth)
+
+    for side in SIDES if direct.has_fixed_depth else ():
+        if suits_winograd(site, product.hooks.anchor.tag, side):
+            patches = _patches(product, direct, side)
+            nbytes = patches.points * patches.depth * patches.columns * patches.itemsize
+            if growth(patches) <= _MOST_WEIGHT_GROWTH or nbytes <= _SMALL_WEIGHT_BYTES:
+                # The larger transform would magnify int16's rounding too much.
+                usable = [method for method in methods if method != "int16" or side == 2]
+                options += [(replace(patches, method=method), side) for method in usable]
 
     def handicapped(option: tuple[Problem, int]) -> float:
         time, _ = _best(*option, replace(target, threads=_USUAL_THREADS))
         time *= _LEAST_SCALED_GAIN if option[0].method != "plain" else 1
-        return time * (_LEAST_WINOGRAD_GAIN if option[1] else 1)
+        return time * (1 + _GAIN_PER_GROWTH * min(growth(option[0]), 4) if option[1] else 1)
 
     return _best(*(min(options, key=handicapped) if options[1:] else options[0]), target)[1]
 
@@ -75,11 +81,18 @@ def plan_for_lines(
 
 
 def _patches(product: Product, direct: Problem, side: int) -> Problem:
-    images, *space, _ = product.hooks.anchor.buffer.shape
-    patches = arith.product([images, *(arith.ceildiv(size, side) for size in space)])
+    anchor = product.hooks.anchor
+    assert isinstance(anchor.tag, Convolution)
+    (images, *space, _), axes = anchor.buffer.shape, patch_axes(anchor.tag.window, side)
+    sides = [axis.side for axis in axes[-len(space) :]]
+    patches = arith.product([images, *map(arith.ceildiv, space, sides)])
+    points, layers = (math.prod(getattr(x, name) for x in axes) for name in ("span", "phases"))
     most_rows = MOST_ROWS if isinstance(patches, int) else MOST_SYMBOLIC_ROWS
     rows = max(arith.estimate(patches), 1 if isinstance(patches, int) else most_rows)
-    return replace(direct, rows=rows, taps=1, most_rows=most_rows)
+    depth = direct.depth * layers
+    return replace(
+        direct, rows=rows, depth=depth, taps=1, most_rows=most_rows, layers=layers, points=points
+    )
 
 
 @functools.lru_cache(maxsize=1024)
