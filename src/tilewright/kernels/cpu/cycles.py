@@ -195,7 +195,8 @@ def patching_cycles(p: Problem, w: Patching, target: Target) -> float:
     if not p.is_left_contiguous:
         inputs = -(-p.depth // w.lanes) + p.depth / math.sqrt(p.layers) / _TRANSFORM_CYCLES
     transforms = _TRANSFORM_CYCLES * rows * (inputs + columns / w.lanes)
-    transforms += rows * _scaling(p, p.depth, w.lanes, target)
+    # Unlike a direct product's rows, transformed ones have left the first-level cache by then.
+    transforms += 2 * rows * _scaling(p, p.depth, w.lanes, target)
     products = arithmetic(p, rows, columns, w.lanes, w.rows, w.vectors, target)
     one = points * (products + transforms) + _TASK_CYCLES
     held = points * rows * (p.depth + width) * p.itemsize

@@ -67,9 +67,7 @@ def plan_for_lines(
     """
     whole = replace(cycles.describe(product, True), method=usual.get("method", "plain"))
     p = replace(whole, rows=line, has_fixed_rows=True, most_rows=MOST_ROWS)
-    # LLVM keeps the other layers' constants in registers, and shuffles a tile that needs them all.
-    fewer = replace(target.isa, registers=target.isa.registers * 15 // 16)
-    lanes, ((rows, vectors), *_) = _tile_shapes(p, replace(target, isa=fewer))
+    lanes, ((rows, vectors), *_) = _tile_shapes(p, _crowded(target))
     plan = usual | {"lanes": lanes, "rows": rows, "vectors": vectors, "line": line}
     plan |= {"panels": -(-p.columns // (lanes * vectors)), "rows_outer": True, "prefetch": False}
     if "unroll" in plan:
@@ -105,6 +103,11 @@ def _best(p: Problem, side: int, target: Target) -> tuple[float, Plan]:
         plans = _tilings(p, target) if p.method == "plain" else _blockings(p, target)
         timed = ((cycles.tiling_cycles(p, x, target), x) for x in plans)
     return min(timed, key=lambda pair: pair[0])
+
+
+def _crowded(target: Target) -> Target:
+    """LLVM holds the constants of nearby loops in registers, and spills a tile that needs them."""
+    return replace(target, isa=replace(target.isa, registers=target.isa.registers * 15 // 16))
 
 
 def _tile_shapes(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]]:
@@ -164,7 +167,7 @@ def _blockings(p: Problem, target: Target) -> Iterator[Blocking]:
 
 
 def _patchings(p: Problem, side: int, target: Target) -> Iterator[Patching]:
-    return (Patching(side, *cut, p.method) for cut in _cuts(p, target))
+    return (Patching(side, *cut, p.method) for cut in _cuts(p, _crowded(target)))
 
 
 def _shares(total: int, threads: int) -> list[int]:
