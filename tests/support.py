@@ -108,13 +108,19 @@ def assert_close(results, expected, tolerance=1e-5):
 
 
 def numpy_conv(x, w, window, groups):
+    """Channels last, over any number of axes."""
     x = np.pad(x, [(0, 0), *[(slide.before, slide.after) for slide in window], (0, 0)])
-    views = np.lib.stride_tricks.sliding_window_view(x, [slide.span for slide in window], (1, 2))
-    down, across = window
-    views = views[:, :: down.stride, :: across.stride, :, :: down.dilation, :: across.dilation]
-    views = views.reshape(*views.shape[:3], groups, -1, *views.shape[4:])
-    y = np.einsum("nhwgcij,ijcgo->nhwgo", views, w.reshape(*w.shape[:3], groups, -1), optimize=True)
-    return y.reshape(*y.shape[:3], -1)
+    total = 0
+    for taps in np.ndindex(w.shape[:-2]):
+        ranges = [
+            slice(tap * s.dilation, size - s.span + 1 + tap * s.dilation, s.stride)
+            for tap, s, size in zip(taps, window, x.shape[1:], strict=False)
+        ]
+        under = x[(slice(None), *ranges)]
+        under = under.reshape(*under.shape[:-1], groups, -1)
+        with np.errstate(invalid="ignore"):
+            total += np.einsum("...gc,cgo->...go", under, w[taps].reshape(len(w[taps]), groups, -1))
+    return total.reshape(*total.shape[:-2], -1)
 
 
 def fenced(array, at_end):

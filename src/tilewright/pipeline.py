@@ -1,7 +1,9 @@
 """The whole compile, from a model to a runnable program."""
 
+import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +21,8 @@ from tilewright.progress import Track, untracked
 from tilewright.runtime.model import Model
 from tilewright.runtime.program import Program
 from tilewright.target import Target, parse_target
+
+_OBJECTS_PER_COLLECTION = 50_000
 
 
 def compile(
@@ -68,5 +72,19 @@ def compile(
 
 
 def build(graph: Graph, target: Target, track: Track = untracked) -> Program:
-    with ObjectCompiler(target.isa) as compiler:
+    with _rare_collections(), ObjectCompiler(target.isa) as compiler:
         return assemble(graph, target, compiler, track)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Kernels are many small objects that live on, which take a fifth of the time to scan."""
+    youngest, *older = gc.get_threshold()
+    if not 0 < youngest < _OBJECTS_PER_COLLECTION:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(youngest, *older)

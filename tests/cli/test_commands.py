@@ -52,6 +52,14 @@ def test_bench_against_peers():
     assert code == 0 and output.count("x as fast; outputs differ by 0.0e+00") == 2
 
 
+def test_bench_allows_the_error_of_fast_precision():
+    net = Net()
+    onnx.save(net.model(net.MatMul(net.input([64, 384]), net.random(384, 384))), "linear.onnx")
+    line = "bench linear.onnx --precision fast --against onnxruntime --seconds 0.05"
+    code, output, _ = tilewright(line)
+    assert code == 0 and "outputs differ by" in output
+
+
 def test_a_terminal_shows_progress():
     reader, terminal = pty.openpty()
     subprocess.run(
@@ -70,6 +78,7 @@ def test_a_terminal_shows_progress():
         ("compile one.onnx -o nowhere/one.tw", "does not exist"),
         ("compile one.onnx --shape n=many", "should look like"),
         ("compile one.onnx --target tpu", "unknown target"),
+        ("compile one.onnx --precision half", "precision must be"),
         ("run one.onnx -i a.npy", "'b' is missing"),
         ("run one.onnx -i c=a.npy -i b.npy", "'c' is not an input"),
         ("run one.onnx -i named.npz -i a=a.npy", "given twice"),

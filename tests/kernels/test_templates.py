@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tilewright.loop.interpreter import interpret
 from tilewright.loop.stmt import function_of
 from tilewright.ops import elementwise as ew
 from tilewright.ops.matmul import matmul
+from tilewright.ops.movement import transpose
 from tilewright.ops.normalization import softmax
 from tilewright.ops.window import Slide, conv
 from tilewright.schedule import Schedule
@@ -110,12 +112,25 @@ def test_activations_are_inline(target):
 
 
 @pytest.mark.parametrize("threads", [16, 64])
-def test_work_divides_among_many_threads(threads):
-    inputs = Buffer("x", [128, 768], "float32"), Buffer("w", [768, 3072], "float32")
-    function = function_of("f", inputs, [matmul(*inputs)], frozenset(inputs[1:]))
-    (stage,) = default_schedule(function, parse_target("avx512", threads)).function.body
+@pytest.mark.parametrize("cpu", ["icelake-server", "znver5"])
+@pytest.mark.parametrize(
+    ("size", "taps", "depth", "columns", "least"),
+    [
+        (12, 1, 768, 3072, 0.9),
+        (56, 1, 64, 256, 0.85),
+        (7, 1, 512, 2048, 0.85),
+        (56, 3, 64, 64, 0.75),
+    ],
+)
+def test_work_divides_among_many_threads(threads, cpu, size, taps, depth, columns, least):
+    x = Buffer("x", [1, size, size, depth], "float32")
+    w = Buffer("w", [taps, taps, depth, columns], "float32")
+    window = (Slide(taps, 1, 1, taps // 2, taps // 2),) * 2
+    y = conv(x, w, window=window, groups=1, channels_last=True)
+    function = replace(function_of("f", [x, w], [y], frozenset([w])), dense=frozenset([w]))
+    (stage,) = default_schedule(function, parse_target(f"llvm -mcpu={cpu}", threads)).function.body
     tasks = stage.var.extent
-    assert tasks / (threads * -(-tasks // threads)) > 0.9
+    assert tasks / (threads * -(-tasks // threads)) > least
 
 
 @pytest.mark.parametrize("seed", range(8 * EFFORT))
@@ -140,17 +155,50 @@ def test_winograd(seed):
         assert_close(run(schedule.function, arrays), [-numpy_conv(*arrays, window, 1)])
 
 
+@pytest.mark.parametrize("seed", range(18 * EFFORT))
+def test_winograd_with_any_window(seed):
+    rng, rank, side = random.Random(seed), 1 + seed % 3, (2, 4)[seed // 3 % 2]
+    window = [Slide(*(rng.randint(1, n) for n in (3, 2, 2, 2)), 1) for _ in range(rank - 1)]
+    stride = rng.randint(1, 3)
+    window.append(Slide(rng.randint(stride + 1, stride * (side + 1)), stride, 1, rng.randint(0, 2)))
+    depth, space = rng.randint(1, 2), [x.span + rng.randint(0, 6 // rank) for x in window]
+    shapes = (1, depth, *space), (*(x.taps for x in window), depth, rng.randint(1, 3))
+    data, weights = (np.random.default_rng(seed).standard_normal(x, "float32") for x in shapes)
+    data.flat[rng.randrange(data.size)] = rng.choice((1, np.inf, np.nan))
+    expected = -numpy_conv(np.moveaxis(data, 1, -1), weights, window, 1)
+    is_planar = rng.random() < 0.5
+    data = data if is_planar else np.moveaxis(data, 1, -1).copy()
+    x, w = Buffer("x", data.shape, "float32"), Buffer("w", weights.shape, "float32")
+    last = transpose(x, order=(0, *range(2, rank + 2), 1)) if is_planar else x
+    y = ew.negative(conv(last, w, window=tuple(window), groups=1, channels_last=True))
+    schedule = Schedule(function_of("f", [x, w], [y], frozenset([w])))
+    sizes = {name: rng.randint(1, 2) for name in ("rows", "vectors", "tiles", "panels")}
+    method = rng.choice(("plain", "paired"))
+    names = [block.name for block in schedule.blocks]
+    schedule.apply_template("winograd", names, side=side, lanes=2, method=method, **sizes)
+    for run in (interpret, run_function):
+        assert_close(run(schedule.function, [data, weights]), [expected])
+
+
 @pytest.mark.parametrize("target", HOST_TARGETS)
-@pytest.mark.parametrize(("side", "channels"), [(56, 64), (27, 130), (14, 256)])
-def test_default_winograd_layers_are_accurate(side, channels, target):
-    window, shapes = (
-        (Slide(3, 1, 1, 1, 1),) * 2,
-        [(1, side, side, channels), (3, 3, channels, channels)],
-    )
+@pytest.mark.parametrize(
+    ("space", "channels", "taps", "stride"),
+    [
+        ((56, 56), 64, 3, 1),
+        ((27, 27), 130, 3, 1),
+        ((28, 28), 256, 3, 1),
+        ((40, 40), 128, 2, 1),
+        ((27, 27), 96, 5, 1),
+        ((60, 60), 32, 5, 2),
+        ((4, 20, 20), 64, 3, 1),
+    ],
+)
+def test_default_winograd_layers_are_accurate(space, channels, taps, stride, target):
+    window = (Slide(taps, stride, 1, 1, 1),) * len(space)
+    shapes = (1, *space, channels), (*[taps] * len(space), channels, channels)
     x, w = (Buffer(name, shape, "float32") for name, shape in zip("xw", shapes, strict=True))
-    function = function_of(
-        "f", [x, w], [conv(x, w, window=window, groups=1, channels_last=True)], frozenset([w])
-    )
+    y = conv(x, w, window=window, groups=1, channels_last=True)
+    function = replace(function_of("f", [x, w], [y], frozenset([w])), dense=frozenset([w]))
     schedule = default_schedule(function, parse_target(target))
     assert schedule.trace.steps[-1][1] == "winograd"
     data, weights = (np.random.default_rng(0).standard_normal(shape, "float32") for shape in shapes)

@@ -26,7 +26,7 @@ _MOST_CHUNK = {"paired": 768, "int16": 384}
 _GAIN_PER_GROWTH = 0.1
 _MOST_WEIGHT_GROWTH, _SMALL_WEIGHT_BYTES = 4, 1 << 23
 _LEAST_SCALED_GAIN = 1.04
-_USUAL_THREADS = 2
+_USUAL_THREADS, _TILES_PER_THREAD = 2, 8
 
 
 def choose_plan(site: Site, product: Product, target: Target) -> Plan:
@@ -128,7 +128,12 @@ def _tile_shapes(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]
         if (rows + each) * vectors + spare <= isa.registers
     ]
     shapes.sort(key=lambda shape: cycles.arithmetic(p, p.rows, p.columns, lanes, *shape, target))
-    return lanes, shapes[: 6 if p.method == "plain" else 4]
+    best = shapes[: 6 if p.method == "plain" else 4]
+    # Smaller tiles are slower, but may be the only way to give every thread some.
+    tiles = p.batches * p.rows * p.columns // (lanes * math.prod(best[0]))
+    if tiles < _TILES_PER_THREAD * target.threads and target.threads > _USUAL_THREADS:
+        best += [next(x for x in shapes if math.prod(x) <= most) for most in (16, 13, 11, 8)]
+    return lanes, list(dict.fromkeys(best))
 
 
 def _cuts(p: Problem, target: Target) -> Iterator[tuple[int, int, int, int, int]]:
@@ -172,9 +177,9 @@ def _patchings(p: Problem, side: int, target: Target) -> Iterator[Patching]:
 
 def _shares(total: int, threads: int) -> list[int]:
     """Sizes of piece that cut `total` about evenly."""
-    counts = {1, 2, 3, 4, 6, total} | {
-        threads * times for times in (1, 2, 3, 4, 6, 8, 16, 32, 64, 256)
-    }
+    counts = {1, 2, 3, 4, 6, total} | {threads * n for n in (1, 2, 3, 4, 6, 8, 16, 32, 64, 256)}
+    # Many threads must share both the rows and the columns.
+    counts |= {-(-threads // n) for n in (2, 3, 4, 6, 8, 12, 16)}
     return sorted({-(-total // count) for count in counts}, reverse=True)
 
 

@@ -119,7 +119,9 @@ class _Writer:
     def _parts_of(self, k: Index) -> tuple[list[Index], Index]:
         """The phases and the channel of a step of depth. Steps follow the order of the input."""
         if self.is_planar:
-            *phases, channel, last = arith.unravel(k, [*self.phases[:-1], self.channels, self.phases[-1]])
+            *phases, channel, last = arith.unravel(
+                k, [*self.phases[:-1], self.channels, self.phases[-1]]
+            )
             return [*phases, last], channel
         *phases, channel = arith.unravel(k, [*self.phases, self.channels])
         return phases, channel
