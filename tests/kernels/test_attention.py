@@ -104,10 +104,9 @@ def test_rows_that_are_masked_or_not_finite(zeroes_nan):
 def test_queries_keys_and_values_come_from_one_product():
     net = Net()
     x = net.input([2, 10, 24])
-    q, k, v = (
-        net.Reshape(net.Add(net.MatMul(x, net.random(24, n) / 5), net.random(n)), [2, 10, 2, -1])
-        for n in (16, 16, 6)
-    )
+    q, k, v = (net.MatMul(x, net.random(24, n) / 5) for n in (16, 16, 6))
+    q, v = net.Add(q, net.random(16)), net.Add(net.random(1, 6), v)
+    q, k, v = (net.Reshape(y, [2, 10, 2, -1]) for y in (q, k, v))
     scores = net.MatMul(net.Transpose(q, perm=HEADS_FIRST), net.Transpose(k, perm=[0, 2, 3, 1]))
     y = net.MatMul(net.Softmax(scores, axis=-1), net.Transpose(v, perm=HEADS_FIRST))
     assert len(kernels(check(net, y), net.feed())) == 2

@@ -3,6 +3,7 @@
 The input is then read and scaled once. Each user takes its slice of the result as it loads it.
 """
 
+import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ def merge_sibling_products(graph: Graph) -> Graph:
         if call.op is reshape and call.rank > call.args[0].rank and (x := _layer(call.args[0])):
             if uses[x.result] == 1 and uses[x.weights] == 1:
                 if x.bias is None or all(uses[y] == 1 for y in x.result.args if y is not x.bias):
-                    families[x.data, x.transposed, x.bias is None].append(x)
+                    families[x.data, x.transposed].append(x)
     family_of = {
         layer.result: family
         for family in families.values()
@@ -74,11 +75,15 @@ def _merged(data: Node, family: list[_Layer]) -> dict[Node, Node]:
     transposed = family[0].transposed
     weights = np.concatenate([layer.weights.array for layer in family], 0 if transposed else 1)
     whole = build.call(matmul, data, Constant(weights), transposed=transposed)
-    if biases := [layer.bias.array.ravel() for layer in family if layer.bias is not None]:
+    widths = [layer.weights.array.shape[0 if transposed else 1] for layer in family]
+    if any(layer.bias for layer in family):
+        biases = [
+            layer.bias.array.ravel() if layer.bias else np.zeros(width, whole.dtype)
+            for layer, width in zip(family, widths, strict=True)
+        ]
         whole = build.call(add, whole, Constant(np.concatenate(biases)))
-    slices, start = {}, 0
-    for layer in family:
-        width = layer.weights.array.shape[0 if transposed else 1]
-        slices[layer.result] = build.slice_axis(whole, whole.rank - 1, start, width)
-        start += width
-    return slices
+    starts = itertools.accumulate(widths, initial=0)
+    return {
+        layer.result: build.slice_axis(whole, whole.rank - 1, start, width)
+        for layer, start, width in zip(family, starts, widths, strict=False)
+    }

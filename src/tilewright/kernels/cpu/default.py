@@ -177,8 +177,10 @@ def _tiled_reduction(schedule: Schedule, names: list[str], target: Target) -> La
     tap = unrolled_axis(block)
     height, vectors = 1, min(-(-columns // lanes), 8)
     if tap and outer and outer[-1] >= 4:
-        most = target.isa.registers - arith.estimate(tap.extent) - 3
-        most = min(8, most // 2 if spans_groups(block, lanes) else most)
+        taps = arith.estimate(tap.extent)
+        room = target.isa.registers - taps - 3
+        # A wide window overhangs the tile further, which more rows make up for.
+        most = min(room // 2, 8) if spans_groups(block, lanes) else min(room, 14 if taps > 4 else 8)
         height, vectors = -(-outer[-1] // -(-outer[-1] // most)), 1
     elif outer and outer[-1] >= 4 and _rows_share_loads(block):
         vectors = min(vectors, target.isa.registers // 8)
