@@ -45,7 +45,6 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="also list each model's kernels")
     parser.add_argument("--against", default=",".join(PEERS))
     parser.add_argument("--target", default="cpu")
-    parser.add_argument("--precision", default="float32", choices=PRECISIONS)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=3, help="for each engine and model")
     args = parser.parse_args()
@@ -55,28 +54,30 @@ def main() -> None:
     target = parse_target(args.target, args.threads)
     peak = multiply_adds_per_second(target)
     print(f"{target.isa.name}, {args.threads} thread(s), FMA peak {2 * peak / 1e9:.0f} GFLOP/s")
-    engines = "".join(f"{name + ' ms':>16}" for name in (timing.OURS, *peers))
-    print(f"{'model':<32}{engines}{'ratio':>8}{'of peak':>9}{'error':>9}")
-    ratios, wrong = [], []
+    engines = "".join(f"{name + ' ms':>16}" for name in ("float32", "fast", *peers))
+    print(f"{'model':<34}{engines}" + "".join(f"{x:>9}{'error':>7}" for x in PRECISIONS))
+    ratios, wrong = defaultdict(list), []
     for name, path in paths.items():
-        model = tw.compile(path, target=args.target, threads=args.threads, precision=args.precision)
-        feed = fresh_feed(model)
-        results = timing.compare(model, path, peers, feed, args.seconds)
-        ours = results[timing.OURS].seconds
-        ratios.append(min((results[peer].seconds for peer in peers), default=ours) / ours)
-        error = max(result.difference for result in results.values())
-        allowed = allowed_error(args.precision, error, path, feed)
-        wrong += [name] * (error > allowed)
-        note = f"  (float16 operands: {allowed:.0e})" * (allowed > FAST_TOLERANCE)
-        work = sum(step.multiply_adds for step, _ in model.time_steps(feed))
-        times = "".join(f"{result.seconds * 1e3:16.3f}" for result in results.values())
-        print(
-            f"{name:<32}{times}{ratios[-1]:7.2f}x{work / ours / peak:9.0%}{error:9.0e}{note}",
-            flush=True,
+        model, fast = (
+            tw.compile(path, target=args.target, threads=args.threads, precision=precision)
+            for precision in PRECISIONS
         )
-        if args.kernels:
-            print_kernels(model, feed, peak)
-    print(f"geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}x")
+        feed = fresh_feed(model)
+        results = timing.compare(model, path, peers, feed, args.seconds, variants={"fast": fast})
+        line = f"{name:<34}" + "".join(f"{x.seconds * 1e3:16.3f}" for x in results.values())
+        fastest = min(results[peer].seconds for peer in peers)
+        errors = max(results[peer].difference for peer in peers), results["fast"].difference
+        for precision, own, error in zip(PRECISIONS, results.values(), errors, strict=False):
+            ratios[precision].append(fastest / own.seconds)
+            line += f"{ratios[precision][-1]:8.2f}x{error:7.0e}"
+            allowed = allowed_error(precision, error, path, feed)
+            wrong += [f"{name} ({precision})"] * (error > allowed)
+            line += f"  (float16 operands: {allowed:.0e})" * (allowed > FAST_TOLERANCE)
+        print(line, flush=True)
+        for each in (model, fast) if args.kernels else ():
+            print_kernels(each, feed, peak)
+    for precision, found in ratios.items():
+        print(f"{precision}: geometric mean {statistics.geometric_mean(found):.2f}x")
     if wrong:
         sys.exit(f"the answers of {', '.join(wrong)} are wrong")
 

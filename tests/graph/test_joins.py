@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support import EFFORT, TARGETS, Net, check, kernels
+from support import EFFORT, TARGETS, Net, check
 
 
 def conv(net, x, inputs, outputs, size=1, **options):
@@ -21,7 +21,7 @@ def test_a_dense_block_copies_nothing(target):
         features.append(conv(net, both, 20 + 12 * count, 12, 1 + 2 * (count % 2)))
     y = net.GlobalAveragePool(net.Concat(*features, axis=1))
     model = check(net, y, [{"n": 1, "w": 7}, {"n": 3, "w": 20}], target=target)
-    names = kernels(model, net.feed(n=1, w=7))
+    names = [step.kernel for step in model.program.manifest.steps]
     assert not any("concatenate" in name or "copy" in name for name in names)
 
 

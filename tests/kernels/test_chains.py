@@ -8,6 +8,8 @@ import pytest
 from support import EFFORT, TARGETS, Net, assert_close, check, kernels, numpy_conv, run_function
 
 import tilewright as tw
+from tilewright.graph.passes import chains
+from tilewright.kernels.cpu import lines
 from tilewright.kernels.cpu.blocked import Blocking
 from tilewright.kernels.cpu.contraction import Tiling
 from tilewright.loop.expr import Buffer
@@ -94,6 +96,28 @@ def test_expand_depthwise_and_project(target, size, stride, group):
     y = channels_last(net, ["n", 61 * stride, 47, 12], body)
     check(net, y, [{"n": 1}, {"n": 2}], target=target, threads=1)
     assert steps(net, y) == 1
+
+
+@pytest.mark.parametrize("seed", range(16 * EFFORT))
+def test_random_layers_that_are_all_offered_a_chain(seed, monkeypatch):
+    monkeypatch.setattr(chains, "_LEAST_HANDED_BYTES", 0)
+    monkeypatch.setattr(lines, "_HANDING_RATE", 1e-9)
+    monkeypatch.setattr(lines, "_SHORTEST_LINE", 2)
+    rng, net = random.Random(seed), Net(seed)
+    channels, height, width = rng.choice((3, 8, 20)), rng.randint(20, 40), rng.randint(20, 40)
+    x = net.input([rng.choice((1, 2, "n")), channels, rng.choice((height, "h")), width])
+    for kind in rng.choices(("pointwise", "window", "depthwise", "pool"), (4, 1, 2, 1), k=4):
+        size, stride, outputs = rng.randint(1, 3), rng.randint(1, 2), rng.choice((8, 20, 48))
+        if kind == "pool":
+            pool = rng.choice((net.MaxPool, net.AveragePool))
+            x = pool(x, kernel_shape=[size, 2], strides=[stride, 1], pads=[size // 2, 1, 0, 0])
+        elif kind == "depthwise":
+            x = layer(net, x, channels, channels, 2 * size - 1, stride, channels)
+        else:
+            shape = (1, 1) if kind == "pointwise" else (size, stride)
+            x, channels = layer(net, x, channels, outputs, *shape), outputs
+    sizes = [{"n": 1, "h": height}, {"n": 3, "h": height + 5}]
+    check(net, x, sizes, target=rng.choice(TARGETS), threads=rng.randint(1, 4))
 
 
 @pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -68,14 +69,22 @@ def compare(
     feed: Feed,
     seconds: float,
     track: Track = untracked,
+    variants: Mapping[str, Model] | None = None,
 ) -> dict[str, Result]:
-    """Times `model`, and each peer on the ONNX file `source`, for about `seconds` each."""
-    runners: dict[str, Runner] = {OURS: lambda: list(model.run(feed).values())}
+    """Times `model`, its `variants` and each peer on the file `source`, for `seconds` each."""
+    runners: dict[str, Runner] = {
+        name: partial(_outputs, each, feed)
+        for name, each in {OURS: model, **(variants or {})}.items()
+    }
     ours = runners[OURS]()
     runners |= {name: peer_runner(name, source, feed, model.threads) for name in peers}
     differences = {name: relative_error(ours, run()) for name, run in runners.items()}
     times = interleaved(runners, seconds, track)
     return {name: Result(times[name], differences[name]) for name in runners}
+
+
+def _outputs(model: Model, feed: Feed) -> list[Array]:
+    return list(model.run(feed).values())
 
 
 def interleaved(

@@ -80,16 +80,12 @@ class ScaledMultiplier(Multiplier):
         inverse = compute("inverse", sizes.shape, lambda *i: 1 / (sizes[i] + _LEAST_COLUMN))
         panel, column, step = reduce_axes([panels, width, depth])
 
-        def share(batch: Index, slot: Index, k: Index, at: Index) -> Reduce:
-            size = apply("abs", weights[batch, panel.index, slot, k, at])
-            return Reduce("add", (panel,), size * inverse[batch, panel.index, slot, at])
+        def share(batch: Index, slot: Index, k: Index) -> Reduce:
+            at = batch, panel.index, slot
+            size = apply("abs", weights[(*at, k, column.index)])
+            return Reduce("add", (panel, column), size * inverse[(*at, column.index)])
 
-        shares = compute("shares", (batches, slots, depth, width), share)
-        totals = compute(
-            "totals",
-            shares.shape[:3],
-            lambda *i: Reduce("add", (column,), shares[(*i, column.index)]),
-        )
+        totals = compute("totals", (batches, slots, depth), share)
         whole = compute(
             "whole", (batches, slots), lambda *i: Reduce("add", (step,), totals[(*i, step.index)])
         )

@@ -75,6 +75,9 @@ def plan_for_lines(
     shape = usual["lanes"], usual["rows"], usual["vectors"]
     before = cycles.arithmetic(whole, whole.rows, p.columns, *shape, target) * line / whole.rows
     after = cycles.arithmetic(p, line, p.columns, lanes, rows, vectors, target)
+    weights = p.batches * p.taps * p.depth * p.columns * p.weight_bytes
+    if weights > target.l2_bytes // 2 or not has_constant_right(site, product):
+        after = math.inf
     return plan, after * p.batches, before * p.batches
 
 
