@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import EFFORT, HOST_TARGETS, assert_close, numpy_conv, run_function
 
+from tilewright import arith
 from tilewright.codegen.llvm.kernel import write_kernel
 from tilewright.codegen.llvm.machine import assembly
 from tilewright.kernels.cpu import default_schedule
@@ -131,6 +132,17 @@ def test_work_divides_among_many_threads(threads, cpu, size, taps, depth, column
     (stage,) = default_schedule(function, parse_target(f"llvm -mcpu={cpu}", threads)).function.body
     tasks = stage.var.extent
     assert tasks / (threads * -(-tasks // threads)) > least
+
+
+@pytest.mark.parametrize("cpu", ["icelake-server", "znver5"])
+def test_one_row_of_a_symbolic_product_is_still_shared(cpu):
+    x = Buffer("x", [arith.Symbol("n", 128), 1536], "float32")
+    w = Buffer("w", [1536, 384], "float32")
+    function = replace(
+        function_of("f", [x, w], [matmul(x, w)], frozenset([w])), dense=frozenset([w])
+    )
+    (stage,) = default_schedule(function, parse_target(f"llvm -mcpu={cpu}", 2)).function.body
+    assert arith.evaluate(stage.var.extent, lambda _: 1) >= 2
 
 
 @pytest.mark.parametrize("seed", range(8 * EFFORT))

@@ -24,6 +24,7 @@ _EXPOSED = 0.15
 _TILE_CYCLES, _TASK_CYCLES = 20, 150
 # Rows that are not evenly spaced each need a general register for their address.
 MOST_ROWS, _MOST_ADDRESSED_ROWS, MOST_SYMBOLIC_ROWS = 14, 8, 8
+_SHORT_ROWS = 32
 # For each point of a patch and each vector of channels.
 _TRANSFORM_CYCLES = 3.5
 # Scaling costs this many instructions for a row, a vector of its depth, and a vector of results.
@@ -40,6 +41,7 @@ class Problem:
     itemsize: int
     most_rows: int
     has_fixed_rows: bool
+    may_be_short: bool  # whether symbolic rows can turn out too few to share among threads
     has_fixed_depth: bool
     copies_left: bool
     is_left_contiguous: bool
@@ -78,6 +80,7 @@ def describe(product: Product, is_right_constant: bool) -> Problem:
         primitives.itemsize(product.right_buffer.dtype),
         most_rows if has_fixed_rows else MOST_SYMBOLIC_ROWS,
         has_fixed_rows,
+        not has_fixed_rows and arith.evaluate(product.rows, lambda _: 1) < _SHORT_ROWS,
         isinstance(product.depth, int) and product.depth > 0,
         product.copies_left,
         is_contiguous(left, step),

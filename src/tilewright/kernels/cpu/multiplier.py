@@ -109,7 +109,9 @@ class Multiplier:
         with self.b.loop("k", count) as k:
             if self._prefetches:
                 tiles = arith.ceildiv(self._most_rows, self.height)
-                start = prefetch_start(self.weights, self._block(panel), tiles)
+                # Turns that read all over a block need the whole of it early, even with one tile.
+                passes = tiles if self.rows_per_turn == 1 else 2
+                start = prefetch_start(self.weights, self._block(panel), passes)
                 elements = self.rows_per_turn * self.width
                 prefetch_share(self.b, self.weights, start, tile * count + k, elements, tiles)
             yield k

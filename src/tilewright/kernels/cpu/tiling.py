@@ -143,9 +143,12 @@ def _cuts(p: Problem, target: Target) -> Iterator[tuple[int, int, int, int, int]
     """Lanes, the rows and vectors of a tile, and the tiles and panels of a task."""
     lanes, shapes = _tile_shapes(p, target)
     for rows, vectors in shapes:
+        count = -(-p.columns // (lanes * vectors))
+        most = -(-count * p.batches // target.threads) if p.may_be_short else count
         for tiles in _shares(-(-p.rows // rows), target.threads):
-            for panels in _shares(-(-p.columns // (lanes * vectors)), target.threads):
-                yield lanes, rows, vectors, tiles, panels
+            for panels in _shares(count, target.threads):
+                if panels <= most:
+                    yield lanes, rows, vectors, tiles, panels
 
 
 def _orders(p: Problem, rows: int, target: Target) -> list[tuple[bool, bool]]:
