@@ -9,20 +9,27 @@ from tilewright.graph.passes.joins import join_in_place
 from tilewright.graph.passes.layout import choose_layouts
 from tilewright.graph.passes.outputs import with_own_outputs
 from tilewright.graph.passes.sibling_products import merge_sibling_products
+from tilewright.ops.elementwise import sigmoid
+from tilewright.ops.matmul import matmul
+from tilewright.ops.movement import concatenate
+from tilewright.ops.normalization import softmax
 
-PASSES = (
-    fold_scales,
-    recognise_activations,
-    choose_layouts,
-    recognise_attention,
-    merge_sibling_products,
-    merge_common_subexpressions,
-    with_own_outputs,
-    join_in_place,
-)
+# Each pass, and the operator without which it has nothing to do.
+PASSES = {
+    fold_scales: None,
+    recognise_activations: sigmoid,
+    choose_layouts: None,
+    recognise_attention: softmax,
+    merge_sibling_products: matmul,
+    merge_common_subexpressions: None,
+    with_own_outputs: None,
+    join_in_place: concatenate,
+}
 
 
 def optimize(graph: Graph) -> Graph:
-    for graph_pass in PASSES:
-        graph = graph_pass(graph)
+    operators = {None, *(call.op for call in graph.calls())}
+    for graph_pass, needed in PASSES.items():
+        if needed in operators:
+            graph = graph_pass(graph)
     return graph
