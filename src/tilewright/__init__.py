@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tilewright.errors import Error
+from tilewright.errors import Error, TuningWarning
 from tilewright.runtime.model import Model, load
 
 if TYPE_CHECKING:
     from tilewright.pipeline import compile
+    from tilewright.tuning.model import tune
 
-__all__ = ["Error", "Model", "compile", "load"]
+__all__ = ["Error", "Model", "TuningWarning", "compile", "load", "tune"]
 __version__ = "0.1.0"
 
 
@@ -18,4 +19,8 @@ def __getattr__(name: str) -> Any:
         from tilewright.pipeline import compile
 
         return compile
+    if name == "tune":
+        from tilewright.tuning.model import tune
+
+        return tune
     raise AttributeError(f"module 'tilewright' has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,14 +11,18 @@ import onnx
 
 from tilewright import importers
 from tilewright.codegen.llvm.objects import ObjectCompiler
+from tilewright.database import Database
 from tilewright.errors import Error
 from tilewright.graph.dataflow import Graph
 from tilewright.graph.passes.optimize import optimize
 from tilewright.importers.onnx import import_onnx
 from tilewright.importers.onnx.inputs import Pins
 from tilewright.program.assemble import assemble
+from tilewright.program.kernels import Chooser
+from tilewright.program.records import StoredRecords, model_key
 from tilewright.progress import Track, untracked
 from tilewright.runtime.model import Model
+from tilewright.runtime.nesting import Nesting
 from tilewright.runtime.program import Program
 from tilewright.target import Target, parse_target
 
@@ -35,6 +39,7 @@ def compile(
     threads: int | None = None,
     shapes: Pins | None = None,
     precision: str = "float32",
+    database: str | os.PathLike[str] | None = None,
     progress: Track = untracked,
 ) -> Model:
     """Compiles an ONNX or PyTorch model to native code.
@@ -50,30 +55,47 @@ def compile(
         threads: how many threads a call uses. By default, the cores that this process may use.
         shapes: pins symbolic sizes, by name (`{"batch": 1}`) or by input (`{"x": (1, 3, 8, 8)}`).
         precision: "float32", or "fast" to let products round their operands to about 11 bits.
+        database: a file that `tilewright.tune` wrote, whose schedules are used.
         progress: shows progress. It has the signature of `rich.progress.track`.
     """
-    machine, nesting = parse_target(target, threads, precision), None
-    examples = example_inputs, example_kwargs, dynamic_shapes
+    machine = parse_target(target, threads, precision)
+    graph, nesting = read(model, (example_inputs, example_kwargs, dynamic_shapes), shapes)
+    if database is None:
+        program = build(optimize(graph), machine, progress)
+    else:
+        with Database(database, must_exist=True) as opened:
+            records = StoredRecords(opened, model_key(graph), machine)
+            program = build(optimize(graph), machine, progress, records)
+            records.report()
+    return Model(with_nesting(program, nesting), threads)
+
+
+def read(model: Any, examples: Sequence[Any], shapes: Pins | None) -> tuple[Graph, Nesting | None]:
+    """`examples` are the inputs, keyword inputs and dynamic shapes of a torch module."""
     if importers.is_from_torch(model):
         from tilewright.importers.pytorch.model import import_torch
 
-        graph, nesting = import_torch(model, *examples, shapes)
-    elif not isinstance(model, str | os.PathLike | onnx.ModelProto):
+        inputs, keywords, dynamic_shapes = examples
+        return import_torch(model, inputs, keywords, dynamic_shapes, shapes)
+    if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise Error(
             f"cannot compile a {type(model).__name__}; give an ONNX file's path or ModelProto,"
             " a torch module or ExportedProgram, or a .pt2 file's path"
         )
-    elif any(option is not None for option in examples):
+    if any(option is not None for option in examples):
         raise Error("examples and dynamic_shapes are for torch modules; ONNX takes `shapes`")
-    else:
-        graph = import_onnx(model, shapes)
-    program = build(optimize(graph), machine, progress)
-    return Model(replace(program, manifest=replace(program.manifest, nesting=nesting)), threads)
+    return import_onnx(model, shapes), None
 
 
-def build(graph: Graph, target: Target, track: Track = untracked) -> Program:
+def with_nesting(program: Program, nesting: Nesting | None) -> Program:
+    return replace(program, manifest=replace(program.manifest, nesting=nesting))
+
+
+def build(
+    graph: Graph, target: Target, track: Track = untracked, choose: Chooser | None = None
+) -> Program:
     with _rare_collections(), ObjectCompiler(target.isa) as compiler:
-        return assemble(graph, target, compiler, track)
+        return assemble(graph, target, compiler, track, choose)
 
 
 @contextmanager

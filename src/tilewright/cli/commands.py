@@ -14,6 +14,7 @@ import typer
 import tilewright
 from tilewright.bench import peers, timing
 from tilewright.cli import arrays
+from tilewright.database import Database
 from tilewright.errors import Error
 from tilewright.progress import Item
 from tilewright.runtime import saved
@@ -38,6 +39,9 @@ Target = Annotated[
 ]
 Precision = Annotated[
     str | None, typer.Option(help="float32 (the default), or fast: about 11 bits in products.")
+]
+Tuning = Annotated[
+    Path | None, typer.Option("--database", help="Use the schedules that `tune` stored there.")
 ]
 Shapes = Annotated[
     list[str] | None,
@@ -74,14 +78,15 @@ def compile_command(
     threads: Threads = None,
     shape: Shapes = None,
     precision: Precision = None,
+    database: Tuning = None,
 ) -> None:
     """Compile a model and save it."""
     start = time.perf_counter()
     if saved.is_saved_model(model):
         raise Error(f"{model} is already compiled; give the ONNX file")
     output = output or model.parent / f"{model.stem}.tw"
-    _check_output(output, [model, Path(f"{model}.data"), Path(f"{model}_data")])
-    _open(model, target, threads, shape, precision).save(output)
+    _check_output(output, [model, Path(f"{model}.data"), Path(f"{model}_data"), database or model])
+    _open(model, target, threads, shape, precision, database).save(output)
     print(f"{output}: {output.stat().st_size / 1e6:.1f} MB, in {time.perf_counter() - start:.1f} s")
 
 
@@ -97,12 +102,13 @@ def run(
     threads: Threads = None,
     shape: Shapes = None,
     precision: Precision = None,
+    database: Tuning = None,
 ) -> None:
     """Run a model on arrays from files. Without --output, print the results."""
     if output is not None:
         arrays.check_ending(output)
         _check_output(output, [model, *(arrays.split(text)[1] for text in inputs or ())])
-    opened = _open(model, target, threads, shape, precision)
+    opened = _open(model, target, threads, shape, precision, database)
     results = opened.run(arrays.read(inputs or (), opened))
     if output is not None:
         arrays.write(output, results)
@@ -126,6 +132,7 @@ def bench(
     threads: Threads = None,
     shape: Shapes = None,
     precision: Precision = None,
+    database: Tuning = None,
 ) -> None:
     """Time a model, on random inputs unless some are given, and check it against other engines."""
     names = list(dict.fromkeys(against.replace(",", " ").split()))
@@ -134,7 +141,7 @@ def bench(
     if names and saved.is_saved_model(model):
         raise Error(f"other engines cannot read {model}; give the ONNX file with --against")
     start = time.perf_counter()
-    opened = _open(model, target, threads, shape, precision)
+    opened = _open(model, target, threads, shape, precision, database)
     print(f"{model}: ready in {time.perf_counter() - start:.1f} s, {opened.threads} thread(s)")
     feed = arrays.read(inputs, opened) if inputs else timing.random_feed(opened)
     for name, array in feed.items():
@@ -154,6 +161,65 @@ def bench(
     allowed = allowed_error(precision or "float32", result.difference, model, feed)
     if result.difference > allowed:
         raise Error(f"the outputs differ from {worst}'s by over {allowed:.2g} (relative L2)")
+
+
+@app.command()
+def tune(
+    model: Annotated[Path, typer.Argument(help="An ONNX or .pt2 file.")],
+    budget: Annotated[float, typer.Option(help="Seconds.")] = 60,
+    database: Annotated[
+        Path | None, typer.Option(help="Default: MODEL with the ending .tuning.db.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Also save the compiled model.")
+    ] = None,
+    target: Target = None,
+    threads: Threads = None,
+    shape: Shapes = None,
+    precision: Precision = None,
+) -> None:
+    """Search for faster schedules on this machine. Running it again goes on from where it was."""
+    from tilewright.cli import tuning
+
+    if not model.is_file() or saved.is_saved_model(model):
+        raise Error(f"{model} is not an ONNX or .pt2 file")
+    database = database or model.parent / f"{model.stem}.tuning.db"
+    if output is not None:
+        if output.resolve() == database.resolve():
+            raise Error(f"{output} is also the database; choose another --output")
+        _check_output(output, [model, Path(f"{model}.data"), Path(f"{model}_data"), database])
+    with tuning.live_progress() as progress:
+        tuned = tilewright.tune(
+            model,
+            budget=budget,
+            database=database,
+            target=target or "cpu",
+            threads=threads,
+            shapes=dict(map(_parse_pin, shape or ())),
+            precision=precision or "float32",
+            progress=progress,
+        )
+    tuning.print_result(tuned.report, database)
+    if output is not None:
+        tuned.save(output)
+
+
+@app.command()
+def merge(
+    database: Annotated[Path, typer.Argument(help="It is made if it does not exist.")],
+    others: Annotated[list[Path], typer.Argument(help="They are left as they are.")],
+) -> None:
+    """Add the records of other tuning databases to one."""
+    for path in others:
+        with Database(path, must_exist=True) as other, Database(database) as opened:
+            opened.merge(other)
+
+
+@app.command()
+def records(database: Annotated[Path, typer.Argument(help="A tuning database.")]) -> None:
+    """Print every record of a tuning database as a line of JSON."""
+    with Database(database, must_exist=True) as opened:
+        print(*opened.export(), sep="\n")
 
 
 @app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
@@ -183,6 +249,7 @@ def _open(
     threads: int | None,
     shapes: list[str] | None,
     precision: str | None,
+    database: Path | None,
 ) -> Model:
     if not saved.is_saved_model(path):
         pins = dict(map(_parse_pin, shapes or ()))
@@ -192,12 +259,11 @@ def _open(
             threads=threads,
             shapes=pins,
             precision=precision or "float32",
+            database=database,
             progress=_track,
         )
-    if target or shapes or precision:
-        raise Error(
-            f"{path} is already compiled, so --target, --shape and --precision do not apply"
-        )
+    if target or shapes or precision or database:
+        raise Error(f"{path} is already compiled, so options for compiling do not apply")
     return tilewright.load(path, threads)
 
 

@@ -12,7 +12,7 @@ from tilewright import pipeline
 from tilewright.errors import Error
 from tilewright.executor.graph_json import graph_json
 from tilewright.executor.graph_module import Executor
-from tilewright.executor.history import best_trace
+from tilewright.executor.history import best_trace, current_chooser
 from tilewright.executor.module import Module
 from tilewright.executor.prepare import prepare
 from tilewright.graph import ir, walk
@@ -21,6 +21,8 @@ from tilewright.graph.module import IRModule
 from tilewright.graph.passes.expand import SCHEDULE, expand
 from tilewright.graph.passes.optimize import optimize
 from tilewright.graph.passes.storage_ids import in_execution_order
+from tilewright.program.kernels import Chooser
+from tilewright.program.records import StoredRecords
 from tilewright.runtime import params as blob
 from tilewright.runtime import saved
 from tilewright.runtime.context import Array
@@ -38,8 +40,9 @@ def threads_from_environment() -> int | None:
     return int(text or 0) or None
 
 
-def compile_module(module: IRModule, target: Target) -> Model:
-    return Model(pipeline.build(optimize(expand(module)), target), threads_from_environment())
+def compile_module(module: IRModule, target: Target, choose: Chooser | None = None) -> Model:
+    program = pipeline.build(optimize(expand(module)), target, choose=choose)
+    return Model(program, threads_from_environment())
 
 
 class Library(Module):
@@ -56,10 +59,16 @@ class Library(Module):
     ) -> None:
         self._source, self.params, self.graph = source, dict(params), graph
         self.target, self.name = target, name
+        self._choose = None if model else current_chooser(target)
         self.model = model or self.compile_with(params)
+        if isinstance(self._choose, StoredRecords):
+            self._choose.report()
 
     def compile_with(self, params: Mapping[str, Array]) -> Model:
         """Weights are packed into the code's own layout, so other weights mean another compile."""
+        return compile_module(self.module_with(params), self.target, self._choose)
+
+    def module_with(self, params: Mapping[str, Array]) -> IRModule:
         if isinstance(self._source, str):
             from tilewright.graph.text.parser import parse
 
@@ -69,7 +78,7 @@ class Library(Module):
         values: dict[ir.Node, ir.Node] = {
             var: ir.Constant(params[name]) for var, name in zip(weights, self.params, strict=True)
         }
-        return compile_module(IRModule({"main": walk.bind(self._source, values)}), self.target)
+        return IRModule({"main": walk.bind(self._source, values)})
 
     def functions(self) -> dict[str, Callable[..., Any]]:
         return {self.name: self._executor, "get_graph_json": lambda: self.graph}

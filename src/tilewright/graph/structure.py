@@ -47,7 +47,7 @@ def _canonical(value: Any) -> Any:
         case IRModule():
             return _canonical({var.name_hint: f for var, f in value.functions.items()})
         case stmt.Function():
-            return str(replace(value, name="main"))
+            return str(replace(value, name="main")), [x in value.dense for x in value.inputs]
         case TensorType():
             return value.dtype, _canonical(value.shape)
         case TupleType() | FuncType() | dict():

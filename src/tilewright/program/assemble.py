@@ -12,7 +12,7 @@ from tilewright.codegen.llvm.objects import ObjectCompiler
 from tilewright.graph.dataflow import Graph
 from tilewright.graph.ir import Node
 from tilewright.graph.passes.memory import largest
-from tilewright.program.kernels import KernelMaker
+from tilewright.program.kernels import Chooser, KernelMaker
 from tilewright.program.steps import StepWriter
 from tilewright.program.table import Place, Table, encode
 from tilewright.progress import Track
@@ -21,7 +21,9 @@ from tilewright.runtime.program import Manifest, Program, TensorSpec
 from tilewright.target import Target
 
 
-def assemble(graph: Graph, target: Target, compiler: ObjectCompiler, track: Track) -> Program:
+def assemble(
+    graph: Graph, target: Target, compiler: ObjectCompiler, track: Track, choose: Chooser | None
+) -> Program:
     isa, results = target.isa, list(graph.results.values())
     symbols = arith.symbols(leaf for x in graph.inputs for n in x.shape for leaf in arith.leaves(n))
     table = Table(len(graph.inputs) + len(results), symbols)
@@ -29,7 +31,7 @@ def assemble(graph: Graph, target: Target, compiler: ObjectCompiler, track: Trac
     outputs = {x: Place(k) for k, x in enumerate(results, Frame.TENSORS + len(inputs))}
     # The caller cannot allocate these beforehand, so it is told afterwards where they are.
     late = [x for x in results if not all(table.is_early(arith.leaves(size)) for size in x.shape)]
-    writer = StepWriter(table, KernelMaker(target, compiler))
+    writer = StepWriter(table, KernelMaker(target, compiler, choose))
     given = inputs | {node: place for node, place in outputs.items() if node not in late}
     for node, place in zip(results, writer.write(graph, given, True, track), strict=True):
         if node in late:

@@ -1,7 +1,7 @@
 """Makes the kernel of a fused group. Groups that differ only in their tensors share one."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -84,9 +84,16 @@ def scheduled(function: Function, target: Target) -> Function:
     return function if function.is_scheduled else default_schedule(function, target).function
 
 
+# Told of every use of a kernel. It gives the scheduled function, or None for the default.
+Chooser = Callable[[Function], Function | None]
+
+
 class KernelMaker:
-    def __init__(self, target: Target, compiler: ObjectCompiler) -> None:
-        self._target, self._compiler = target, compiler
+    def __init__(
+        self, target: Target, compiler: ObjectCompiler, choose: Chooser | None = None
+    ) -> None:
+        self._target, self._compiler, self._choose = target, compiler, choose
+        self._functions: dict[object, Function] = {}
         self._made: dict[object, Kernel] = {}
 
     def kernel_for(self, group: Group, views: Mapping[Node, View]) -> Kernel:
@@ -94,14 +101,17 @@ class KernelMaker:
         tensors = enumerate([*group.arguments, group.output])
         outer = tuple((k, views[x].whole.shape) for k, x in tensors if x in views)
         key = _structure(group), dense, outer
-        if key not in self._made:
-            function = _function_for(group, dense)
+        if key not in self._functions:
+            self._functions[key] = _function_for(group, dense)
             for position, shape in outer:
-                function.params[position].outer_shape = shape
-            self._made[key] = self._make(function)
+                self._functions[key].params[position].outer_shape = shape
+        function = self._functions[key]
+        chosen = self._choose(function) if self._choose and not function.is_scheduled else None
+        if key not in self._made:
+            self._made[key] = self._make(function, chosen)
         return self._made[key]
 
-    def _make(self, function: Function) -> Kernel:
+    def _make(self, function: Function, chosen: Function | None) -> Kernel:
         sums = [
             block
             for block in blocks(function.body)
@@ -109,7 +119,7 @@ class KernelMaker:
             if primitives.is_float(block.buffer.dtype)
         ]
         products = [arith.product(a.extent for a in b.all_axes) for b in sums if len(b.reads) > 1]
-        function = scheduled(function, self._target)
+        function = chosen or scheduled(function, self._target)
         text, stages = write_kernel(function, self._target.isa)
         # Denormals can slow a sum a hundredfold, and add nothing that survives its rounding.
         return Kernel(

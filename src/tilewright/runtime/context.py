@@ -33,7 +33,7 @@ class Context:
         self._frame = frame = words.data
         self._address = ctypes.c_void_p(words.ctypes.data)
         frame[Frame.FRAME] = words.ctypes.data
-        frame[Frame.WEIGHTS] = program.weights.ctypes.data
+        self.use_weights(program.weights)
         frame[Frame.CODE] = code.ctypes.data
         frame[Frame.POOL] = pool.address
         frame[Frame.MOST_OPERANDS] = self._manifest.most_operands
@@ -43,6 +43,10 @@ class Context:
         self._arena: Array = np.empty(0, np.uint8)
         self._input_shapes: list[Shape] | None = None
         self.outputs: list[tuple[Shape, np.dtype[Any]]] = []
+
+    def use_weights(self, weights: Array) -> None:
+        """The program's own, or a copy of them."""
+        self._weights, self._frame[Frame.WEIGHTS] = weights, weights.ctypes.data
 
     def bind(self, inputs: Sequence[Array]) -> None:
         """Works out every size for these inputs, unless the last call had the same shapes."""

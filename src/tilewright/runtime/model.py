@@ -60,12 +60,16 @@ class Model:
 
     def bind(self, tensors: Sequence[Array]) -> Callable[[], None]:
         """A call on fixed arrays, for one thread: inputs and then outputs, dense and apart."""
+        return functools.partial(self.context_for(tensors).run, list(tensors))
+
+    def context_for(self, tensors: Sequence[Array]) -> Context:
+        """One of the caller's own, which is ready to run on arrays as `bind` takes them."""
         context, count = self._take_context(), len(self.inputs)
         context.bind(tensors[:count])
         expected = [*zip([x.shape for x in tensors], self._dtypes, strict=False), *context.outputs]
         if [(x.shape, x.dtype) for x in tensors] != expected or not all(map(_is_dense, tensors)):
             raise Error(f"these arrays do not fit {self}")
-        return functools.partial(context.run, list(tensors))
+        return context
 
     def time_steps(self, feed: Mapping[str, Any]) -> list[tuple[StepInfo, float]]:
         """Runs once, and gives each step of the compiled program with the seconds that it took."""

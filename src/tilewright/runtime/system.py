@@ -91,6 +91,14 @@ def _usable_cores() -> int:
     return len(cores)
 
 
+def pin_threads(first: int) -> None:
+    """Gives each thread of this process its own core in turn. The caller gets core `first`."""
+    cores = sorted(os.sched_getaffinity(0))
+    threads = sorted(map(int, os.listdir("/proc/self/task")), key=lambda tid: tid != os.getpid())
+    for number, thread in enumerate(threads, first):
+        os.sched_setaffinity(thread, [cores[number % len(cores)]])
+
+
 def cpu_quota(root: Path = Path("/")) -> float:
     """How many processors' worth of time the tightest enclosing cgroup allows."""
     quota = math.inf

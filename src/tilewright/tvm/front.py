@@ -205,7 +205,7 @@ def _imported(
     return infer_types(IRModule.from_expr(ir.Function([*inputs, *named.values()], body))), params
 
 
-def _kernel_of(value: Any) -> stmt.Function:
+def kernel_of(value: Any) -> stmt.Function:
     if isinstance(value, schedule.Schedule):
         return value.function
     functions = list(value.functions.values()) if isinstance(value, IRModule) else [value]
@@ -225,13 +225,13 @@ def build_kernel(
         name = next((var.name_hint for var in inputs.functions if var.name_hint != "main"), None)
     is_target = args is not None and not isinstance(args, list | tuple)
     return kernels.build_kernel(
-        _kernel_of(inputs), compiler_target(args if is_target else target), name
+        kernel_of(inputs), compiler_target(args if is_target else target), name
     )
 
 
 class Schedule(schedule.Schedule):
     def __init__(self, mod: Any, *, seed: int | None = None, **checking: Any) -> None:
-        super().__init__(_kernel_of(mod), seed)
+        super().__init__(kernel_of(mod), seed)
 
     @property
     def mod(self) -> IRModule:

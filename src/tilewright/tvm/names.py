@@ -16,7 +16,15 @@ from tilewright.loop import language, primitives, stmt
 from tilewright.ops.operator import Kind, TensorType
 from tilewright.runtime import ndarray, params
 from tilewright.schedule import ScheduleError, Trace
-from tilewright.tvm import front, targets, testing_tools, workloads
+from tilewright.tvm import (
+    autotvm_front,
+    front,
+    meta_schedule_front,
+    targets,
+    testing_tools,
+    torch_models,
+    workloads,
+)
 
 Names = dict[str, Any]
 
@@ -79,17 +87,29 @@ _SCALARS |= {
     "min": language.reducer("min"),
 }
 _SCHEDULE = {"Schedule": front.Schedule, "ScheduleError": ScheduleError, "Trace": Trace}
-_DATABASE = _take(history, "MemoryDatabase Workload TuningRecord")
+_DATABASE = _take(history, "MemoryDatabase PyDatabase Workload TuningRecord")
 _INTEGRATION = _take(history, "ApplyHistoryBest ExtractedTask")
 _INTEGRATION["extract_task_from_relay"] = history.extract_tasks
 _ERRORS = dict.fromkeys(("TVMError", "DiagnosticError"), Error)
 _FIXED = {"apply_fixed_schedules": front.apply_fixed_schedules}
+_TUNE = _take(meta_schedule_front, "tune_relay tune_tir ReplayTraceConfig EvolutionarySearchConfig")
+_AUTOTVM_TASKS = _take(autotvm_front, "Task extract_from_program extract_from_multiple_program")
+_MEASURE = _take(
+    autotvm_front, "measure_option LocalBuilder LocalRunner MeasureInput MeasureResult"
+)
 
 MODULES: dict[str, Names] = {
     "": _DEVICES
     | {"IRModule": IRModule, "TVMError": Error, "build": front.build_kernel}
     # The last release that had Relay, for programs that choose a spelling by version.
     | {"__version__": "0.19.0+tilewright"},
+    "autotvm": _MEASURE | _take(autotvm_front, "apply_history_best"),
+    "autotvm.callback": _take(autotvm_front, "log_to_file progress_bar"),
+    "autotvm.measure": _MEASURE,
+    "autotvm.record": _take(autotvm_front, "pick_best"),
+    "autotvm.task": _AUTOTVM_TASKS,
+    "autotvm.tuner": _take(autotvm_front, "RandomTuner")
+    | dict.fromkeys(("GATuner", "XGBTuner"), autotvm_front.GuidedTuner),
     "container": _CONTAINERS,
     "contrib": {},
     "contrib.graph_executor": _take(graph_module, "GraphModule create"),
@@ -109,11 +129,12 @@ MODULES: dict[str, Names] = {
     "ir.op": {"Op": operators.NamedOperator},
     "ir.transform": _MANAGER,
     "ir.type": _TYPES,
-    "meta_schedule": _INTEGRATION,
+    "meta_schedule": _INTEGRATION | _TUNE,
     "meta_schedule.database": _DATABASE,
     "meta_schedule.integration": _INTEGRATION,
-    "meta_schedule.testing": _FIXED,
+    "meta_schedule.testing": _FIXED | _take(torch_models, "MODEL_TYPE MODEL_TYPES get_torch_model"),
     "meta_schedule.testing.utils": _FIXED,
+    "meta_schedule.tune": _TUNE,
     "nd": _ARRAYS,
     "parser": _PARSER,
     "relay": _TENSOR_OPERATORS

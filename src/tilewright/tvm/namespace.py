@@ -10,7 +10,17 @@ from typing import Any
 from tilewright.errors import Error
 
 _PACKAGE = "tilewright.tvm"
-_OWN_FILES = ("names", "namespace", "front", "targets", "testing_tools", "workloads")
+_OWN_FILES = (
+    "names",
+    "namespace",
+    "front",
+    "targets",
+    "testing_tools",
+    "workloads",
+    "meta_schedule_front",
+    "autotvm_front",
+    "torch_models",
+)
 _modules: dict[str, ModuleType] = {}
 
 

@@ -1,5 +1,6 @@
 """The schedule that a CPU kernel gets when nobody has chosen one."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from tilewright import arith
@@ -9,7 +10,8 @@ from tilewright.kernels.cpu.attention import choose_blocks
 from tilewright.kernels.cpu.chain import data_of
 from tilewright.kernels.cpu.elementwise import schedule_elementwise
 from tilewright.kernels.cpu.inlining import has_small_groups, inline_producers, is_tiled, readers
-from tilewright.kernels.cpu.lines import Layer, apply_layers
+from tilewright.kernels.cpu.lines import Layer, with_chains
+from tilewright.kernels.cpu.loop_tiles import LOOPS, tile_loops
 from tilewright.kernels.cpu.product import product_of
 from tilewright.kernels.cpu.reductions import spans_groups, unrolled_axis
 from tilewright.kernels.cpu.tiling import TEMPLATES, choose_plan
@@ -32,6 +34,12 @@ _MOST_LOAD_HOOK_COST = 4
 
 
 def default_schedule(function: Function, target: Target) -> Schedule:
+    schedule, layers = draft(function, target)
+    return finish(schedule, with_chains(schedule, layers, target), target)
+
+
+def draft(function: Function, target: Target) -> tuple[Schedule, list[Layer]]:
+    """The schedule up to its templates, and the layer that each sum would get."""
     schedule = Schedule(function)
     tags = [block.tag for block in schedule.blocks if isinstance(block.tag, Attention)]
     in_attention = [x for tag in tags for x in tag.inside]
@@ -58,9 +66,19 @@ def default_schedule(function: Function, target: Target) -> Schedule:
             layers.append(_contraction(schedule, names, target))
         else:
             layers += _reduction(schedule, block, epilogue, target)
-    apply_layers(schedule, layers, target)
-    for block in schedule.blocks:
-        schedule_elementwise(schedule, block.name, target)
+    return schedule, layers
+
+
+def finish(schedule: Schedule, layers: Sequence[Layer], target: Target) -> Schedule:
+    taken = {name for layer in layers for name in layer.blocks}
+    others = [block.name for block in schedule.blocks if block.name not in taken]
+    for layer in layers:
+        if layer.template == LOOPS:
+            tile_loops(schedule, layer.blocks, target, **layer.parameters)
+        else:
+            schedule.apply_template(layer.template, layer.blocks, **layer.parameters)
+    for name in others:
+        schedule_elementwise(schedule, name, target)
     return schedule
 
 

@@ -1,5 +1,6 @@
 """Decides which layers of a kernel run as a chain, and cuts each of those into lines."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,16 +27,25 @@ class Layer:
     parameters: dict[str, Any]
 
 
-def apply_layers(schedule: Schedule, layers: Sequence[Layer], target: Target) -> None:
-    """Chains the longest run that pays, from each layer on."""
+def with_chains(
+    schedule: Schedule, layers: Sequence[Layer], target: Target, bands: int | None = None
+) -> list[Layer]:
+    """Chains the longest run that pays, from each layer on.
+
+    With `bands`, it chains every run that it can into that many, or with 0 none.
+    """
+    chosen: list[Layer] = []
     while layers:
-        runs = (_chained(schedule, layers[:end], target) for end in range(len(layers), 1, -1))
-        chosen = next(filter(None, runs), layers[0])
-        schedule.apply_template(chosen.template, chosen.blocks, **chosen.parameters)
-        layers = [layer for layer in layers if layer.blocks[0] not in chosen.blocks]
+        ends = range(len(layers) * (bands != 0), 1, -1)
+        runs = (_chained(schedule, layers[:end], target, bands) for end in ends)
+        chosen.append(next(filter(None, runs), layers[0]))
+        layers = [layer for layer in layers if layer.blocks[0] not in chosen[-1].blocks]
+    return chosen
 
 
-def _chained(schedule: Schedule, layers: Sequence[Layer], target: Target) -> Layer | None:
+def _chained(
+    schedule: Schedule, layers: Sequence[Layer], target: Target, bands: int | None
+) -> Layer | None:
     if any(x.template not in ("contraction", "blocked", "reduce_tiles") for x in layers):
         return None
     sites = [Site(schedule.function, list(map(schedule.block, x.blocks))) for x in layers]
@@ -86,8 +96,9 @@ def _chained(schedule: Schedule, layers: Sequence[Layer], target: Target) -> Lay
         busiest = max(turns * (height / bands * line + start), one)
         return busiest + 0.03 * one * (target.threads > 1)
 
-    bands = min(range(1, min(height, 8 * target.threads) + 1), key=time)
-    return Layer("chain", names, {"layers": parts, "bands": bands}) if time(bands) < apart else None
+    best = bands or min(range(1, min(height, 8 * target.threads) + 1), key=time)
+    pays = time(best) < (math.inf if bands else apart)
+    return Layer("chain", names, {"layers": parts, "bands": best}) if pays else None
 
 
 def _for_lines(

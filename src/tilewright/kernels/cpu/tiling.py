@@ -31,31 +31,38 @@ _USUAL_THREADS, _TILES_PER_THREAD = 2, 8
 
 def choose_plan(site: Site, product: Product, target: Target) -> Plan:
     """The algorithm changes the rounding, so it is chosen for a fixed thread count."""
+    options = algorithms(site, product, target)
+
+    def handicapped(option: tuple[Problem, int]) -> float:
+        time, _ = best_plan(*option, replace(target, threads=_USUAL_THREADS))
+        time *= _LEAST_SCALED_GAIN if option[0].method != "plain" else 1
+        growth = min(_growth(option[0], options[0][0]), _MOST_WEIGHT_GROWTH)
+        return time * (1 + _GAIN_PER_GROWTH * growth if option[1] else 1)
+
+    return best_plan(*(min(options, key=handicapped) if options[1:] else options[0]), target)[1]
+
+
+def algorithms(site: Site, product: Product, target: Target) -> list[tuple[Problem, int]]:
+    """Each way to compute a product, with its side if it is Winograd's. The plain one is first."""
     direct = cycles.describe(product, has_constant_right(site, product))
     methods = ["plain"]
     if suits_blocking(site, product) and product.right_buffer in site.function.dense:
         wanted = ["paired", "int16"] if target.precision == "fast" else ["paired"]
         methods += [method for method in wanted if cycles.gain(method, target) > 1]
     options = [(replace(direct, method=method), 0) for method in methods]
-
-    def growth(p: Problem) -> float:
-        return p.points * p.taps * p.depth / (direct.taps * direct.depth)
-
     for side in SIDES if direct.has_fixed_depth else ():
         if suits_winograd(site, product.hooks.anchor.tag, side):
             patches = _patches(product, direct, side)
             nbytes = patches.points * patches.depth * patches.columns * patches.itemsize
-            if growth(patches) <= _MOST_WEIGHT_GROWTH or nbytes <= _SMALL_WEIGHT_BYTES:
+            if _growth(patches, direct) <= _MOST_WEIGHT_GROWTH or nbytes <= _SMALL_WEIGHT_BYTES:
                 # The larger transform would magnify int16's rounding too much.
                 usable = [method for method in methods if method != "int16" or side == 2]
                 options += [(replace(patches, method=method), side) for method in usable]
+    return options
 
-    def handicapped(option: tuple[Problem, int]) -> float:
-        time, _ = _best(*option, replace(target, threads=_USUAL_THREADS))
-        time *= _LEAST_SCALED_GAIN if option[0].method != "plain" else 1
-        return time * (1 + _GAIN_PER_GROWTH * min(growth(option[0]), 4) if option[1] else 1)
 
-    return _best(*(min(options, key=handicapped) if options[1:] else options[0]), target)[1]
+def _growth(p: Problem, direct: Problem) -> float:
+    return p.points * p.taps * p.depth / (direct.taps * direct.depth)
 
 
 def plan_for_lines(
@@ -67,11 +74,11 @@ def plan_for_lines(
     """
     whole = replace(cycles.describe(product, True), method=usual.get("method", "plain"))
     p = replace(whole, rows=line, has_fixed_rows=True, most_rows=MOST_ROWS)
-    lanes, ((rows, vectors), *_) = _tile_shapes(p, _crowded(target))
+    lanes, ((rows, vectors), *_) = _good_tiles(p, _crowded(target))
     plan = usual | {"lanes": lanes, "rows": rows, "vectors": vectors, "line": line}
     plan |= {"panels": -(-p.columns // (lanes * vectors)), "rows_outer": True, "prefetch": False}
     if "unroll" in plan:
-        plan["unroll"] = _unroll(p, plan["chunk"], rows * vectors)
+        plan["unroll"] = unrolling(p, plan["chunk"], rows * vectors)
     shape = usual["lanes"], usual["rows"], usual["vectors"]
     before = cycles.arithmetic(whole, whole.rows, p.columns, *shape, target) * line / whole.rows
     after = cycles.arithmetic(p, line, p.columns, lanes, rows, vectors, target)
@@ -97,7 +104,7 @@ def _patches(product: Product, direct: Problem, side: int) -> Problem:
 
 
 @functools.lru_cache(maxsize=1024)
-def _best(p: Problem, side: int, target: Target) -> tuple[float, Plan]:
+def best_plan(p: Problem, side: int, target: Target) -> tuple[float, Plan]:
     """With a `side`, by Winograd's method."""
     timed: Iterator[tuple[float, Plan]]
     if side:
@@ -113,8 +120,8 @@ def _crowded(target: Target) -> Target:
     return replace(target, isa=replace(target.isa, registers=target.isa.registers * 15 // 16))
 
 
-def _tile_shapes(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]]:
-    """The lanes of a vector, and the few best pairs of rows and vectors for a register tile."""
+def tile_shapes(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]]:
+    """The lanes of a vector, and the rows and vectors of every register tile, best first."""
     lanes, isa, pairing = target.lanes(p.itemsize), target.isa, target.core.pairing
     while lanes * p.itemsize > 16 and lanes // 2 >= p.columns:
         lanes //= 2
@@ -131,6 +138,11 @@ def _tile_shapes(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]
         if (rows + each) * vectors + spare <= isa.registers
     ]
     shapes.sort(key=lambda shape: cycles.arithmetic(p, p.rows, p.columns, lanes, *shape, target))
+    return lanes, shapes
+
+
+def _good_tiles(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]]:
+    lanes, shapes = tile_shapes(p, target)
     best = shapes[: 6 if p.method == "plain" else 4]
     # Smaller tiles are slower, but may be the only way to give every thread some.
     tiles = p.batches * p.rows * p.columns // (lanes * math.prod(best[0]))
@@ -141,7 +153,7 @@ def _tile_shapes(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]
 
 def _cuts(p: Problem, target: Target) -> Iterator[tuple[int, int, int, int, int]]:
     """Lanes, the rows and vectors of a tile, and the tiles and panels of a task."""
-    lanes, shapes = _tile_shapes(p, target)
+    lanes, shapes = _good_tiles(p, target)
     for rows, vectors in shapes:
         count = -(-p.columns // (lanes * vectors))
         most = -(-count * p.batches // target.threads) if p.may_be_short else count
@@ -162,8 +174,8 @@ def _tilings(p: Problem, target: Target) -> Iterator[Tiling]:
     for cut in _cuts(p, target):
         lanes, rows, vectors, tiles, _ = cut
         all_tiles = -(-p.rows // rows)
-        chunk = _chunk(p, lanes * vectors, all_tiles, target)
-        unroll = _unroll(p, chunk, rows * vectors)
+        chunk = plain_chunk(p, lanes * vectors, all_tiles, target)
+        unroll = unrolling(p, chunk, rows * vectors)
         copy_right = not p.is_right_contiguous or all_tiles > 3
         for order in _orders(p, rows * tiles, target):
             yield Tiling(*cut, chunk, unroll, *order, copy_right)
@@ -199,7 +211,7 @@ def _scaled_chunk(p: Problem) -> int:
     return -(-p.depth // next(even, fewest if p.taps == 1 else 1))
 
 
-def _chunk(p: Problem, width: int, tiles: int, target: Target) -> int:
+def plain_chunk(p: Problem, width: int, tiles: int, target: Target) -> int:
     """As deep as leaves room in the second-level cache for the next chunk and the left operand."""
     if p.taps > 1:
         # The chunk then sets the order of the terms, which must not follow the thread count.
@@ -213,7 +225,7 @@ def _chunk(p: Problem, width: int, tiles: int, target: Target) -> int:
     return -(-p.depth // next(even, fewest)) if fewest > 1 else p.depth
 
 
-def _unroll(p: Problem, chunk: int, totals: int) -> int:
+def unrolling(p: Problem, chunk: int, totals: int) -> int:
     if not p.has_fixed_depth:
         return 1
     if chunk == p.depth <= 4:

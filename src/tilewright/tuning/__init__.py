@@ -1,0 +1,1 @@
+"""Measures schedules on this machine, and keeps the fastest."""

@@ -1,0 +1,182 @@
+"""Builds one kernel on its own, and times it beside the default as it would run in a model."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright import arith, pipeline
+from tilewright.bench.timing import relative_error
+from tilewright.bench.tolerance import FAST_TOLERANCE
+from tilewright.graph import build
+from tilewright.graph.dataflow import Graph, credit
+from tilewright.graph.ir import Constant, Node, Var
+from tilewright.graph.kernel import opaque_calls
+from tilewright.loop import primitives
+from tilewright.loop.expr import Buffer
+from tilewright.ops.operator import TensorType
+from tilewright.ops.reduction import reduce
+from tilewright.runtime import system
+from tilewright.runtime.context import Array
+from tilewright.runtime.model import Model
+from tilewright.target import Target
+from tilewright.tuning.tasks import Point, Task
+
+_TOLERANCE = 2e-5
+_ROW_BYTES, _MOST_EVICTED_BYTES = 1 << 14, 1 << 26
+# The fewest pairs of runs and the seconds to spend: on every candidate, and on one that looks good.
+_GLANCE, _SECOND_LOOK = (3, 0.015), (9, 0.06)
+PROMISING = 0.98
+# A schedule this far behind runs only once. One this far ahead becomes the rival to beat.
+_OUTCLASSED = 0.5
+
+
+@dataclass(frozen=True)
+class Result:
+    trace: str | None = None
+    seconds: float | None = None
+    ratio: float | None = None
+    failure: str | None = None
+
+
+class Built:
+    def __init__(self, model: Model, tensors: list[Array], trace: str) -> None:
+        self.trace, self._tensors, self._context = trace, tensors, model.context_for(tensors)
+        self._weights = model.program.weights
+        self._twin = system.allocate(self._weights.nbytes)
+        self._twin[:] = self._weights
+
+    def rehearse(self) -> None:
+        """Warms all but the weights, as the layers before it do in a model."""
+        self._context.use_weights(self._twin)
+        self.run()
+        self._context.use_weights(self._weights)
+
+    def run(self) -> None:
+        self._context.run(self._tensors)
+
+
+class Bench:
+    """`other_bytes` are the weights that a model reads between two runs of one of its kernels."""
+
+    def __init__(self, target: Target, threads: int, other_bytes: int) -> None:
+        self._target, self._threads = target, threads
+        rows = Var("rows", TensorType((arith.Symbol("count"), _ROW_BYTES // 4), "int32"))
+        peaks = build.call(reduce, rows, axes=(1,), combiner="max")
+        self._reader = self.model(Graph((rows,), {"peaks": peaks}))
+        others = system.allocate(min(other_bytes, _MOST_EVICTED_BYTES) + _ROW_BYTES)
+        others[:] = 1
+        self._evict = self._reading(others)
+        self._reading(system.allocate(1 << 24))()  # starts the threads
+        self._stage = functools.lru_cache(maxsize=4)(functools.partial(_Stage, self))
+
+    def build(self, task: Task, point: Point) -> Built:
+        return self._stage(task).built(point)
+
+    def measure(self, task: Task, built: Built) -> Result:
+        stage = self._stage(task)
+        seconds, lead = self._race(stage, built, *_GLANCE)
+        if lead < PROMISING:
+            # Only fresh timings count, or luck would pick the winners.
+            seconds, lead = self._race(stage, built, *_SECOND_LOOK)
+        ratio = float(lead * stage.rival_ratio)
+        allowed = FAST_TOLERANCE if self._target.precision == "fast" else _TOLERANCE
+        if (
+            ratio < 1
+            and not (error := relative_error(stage.answer(built), stage.expected)) <= allowed
+        ):
+            return Result(built.trace, failure=f"its result is off by {error:.1e}")
+        if lead < _OUTCLASSED:
+            stage.rival, stage.rival_ratio = built, ratio
+        return Result(built.trace, float(seconds), ratio)
+
+    def _race(
+        self, stage: "_Stage", built: Built, pairs: int, seconds: float
+    ) -> tuple[float, float]:
+        times: list[list[float]] = []
+        deadline = time.perf_counter() + seconds
+        while len(times) < pairs or time.perf_counter() < deadline:
+            order = 1 if len(times) % 2 else -1
+            times.append([self._time(stage, x) for x in [built, stage.rival][::order]][::order])
+            if len(times) == 1 and times[0][0] * _OUTCLASSED > 1.5 * times[0][1]:
+                break
+        ours, usual = np.quantile(times, 0.25, axis=0)
+        # A gain must show both between neighbouring runs, and when the machine is at its quietest.
+        return ours, max(ours / usual, statistics.median(first / second for first, second in times))
+
+    def _time(self, stage: "_Stage", built: Built) -> float:
+        if stage.function.constants:
+            self._evict()
+        built.rehearse()
+        start = time.perf_counter()
+        built.run()
+        return time.perf_counter() - start
+
+    def model(self, graph: Graph) -> Model:
+        credit(graph.outputs.values(), "tuning")
+        return Model(pipeline.build(graph, self._target), self._threads)
+
+    def _reading(self, array: Array) -> Callable[[], None]:
+        """A call in which the threads share out a read of the array."""
+        count = array.nbytes // _ROW_BYTES
+        rows = (
+            array.view(np.uint8)[: count * _ROW_BYTES]
+            .view(np.int32)
+            .reshape(count, _ROW_BYTES // 4)
+        )
+        return self._reader.bind([rows, np.empty((count, 1), np.int32)])
+
+
+class _Stage:
+    """The arrays on which one task's candidates run. Tensors are passed flat, at typical sizes."""
+
+    def __init__(self, bench: Bench, task: Task) -> None:
+        self._bench, self._task, self.function = bench, task, task.function
+        function, rng = task.function, np.random.default_rng(0)
+        self._args: list[Node] = []
+        arrays: dict[Var, Array] = {}
+        for buffer in function.inputs:
+            array = _empty(buffer)
+            array[:] = _values(array.size, buffer.dtype, rng)
+            if buffer in function.constants:
+                self._args.append(Constant(array.reshape(list(map(arith.estimate, buffer.shape)))))
+            else:
+                self._args.append(var := Var(buffer.name, TensorType(array.shape, buffer.dtype)))
+                arrays[var] = array
+        self._outputs = list(map(_empty, function.outputs))
+        sizes = (size for buffer in function.params for size in buffer.shape + buffer.outer_shape)
+        for symbol in arith.symbols(leaf for size in sizes for leaf in arith.leaves(size)):
+            arrays[Var(f"size{len(arrays)}", TensorType((symbol,), "uint8"))] = np.zeros(
+                symbol.typical, "uint8"
+            )
+        self._inputs = arrays
+        self.rival, self.rival_ratio = self.built(task.default), 1.0
+        self.expected = self.answer(self.rival)
+
+    def built(self, point: Point) -> Built:
+        function, trace = self._task.scheduled(point)
+        types = [TensorType(array.shape, array.dtype.name) for array in self._outputs]
+        results = opaque_calls(function.name, function, self._args, types)
+        graph = Graph(tuple(self._inputs), {str(k): node for k, node in enumerate(results)})
+        tensors = [*self._inputs.values(), *self._outputs]
+        return Built(self._bench.model(graph), tensors, trace.to_json())
+
+    def answer(self, built: Built) -> list[Array]:
+        for array in self._outputs:
+            array.view(np.uint8)[:] = 0
+        built.run()
+        return [array.copy() for array in self._outputs]
+
+
+def _empty(buffer: Buffer) -> Array:
+    nbytes = arith.estimate(arith.product(buffer.outer_shape)) * primitives.itemsize(buffer.dtype)
+    return system.allocate(nbytes).view(buffer.dtype)
+
+
+def _values(count: int, dtype: str, rng: np.random.Generator) -> Array:
+    """Integers are 0 or 1, which suits indices and masks alike."""
+    uniform = rng.random(count, np.float32)
+    return uniform - 0.45 if primitives.is_float(dtype) else uniform < 0.9
