@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -67,28 +68,44 @@ def convolution(folder: Path):
     return te.create_prim_func([data, weights, result]), [x, w], peer
 
 
-def tune_kernel(define, search: str, budget: float, folder: Path) -> list[tuple[float, float]]:
-    """Gives the best time so far, over the default's, against seconds."""
-    function, inputs, peer = define(folder)
-    task, start, curve = Task(function, parse_target("cpu", 2)), time.monotonic(), []
+def improvements(function, search: str, budget: float) -> dict[str, float]:
+    """Each trace that was the best so far, and the second at which it was found."""
+    task, start, found = Task(function, parse_target("cpu", 2)), time.monotonic(), {}
 
     def note(searcher) -> None:
-        curve.append((time.monotonic() - start, searcher.histories[task].ratio))
+        if best := searcher.histories[task].best:
+            found.setdefault(best.trace, time.monotonic() - start)
 
     with Database(None) as database:
-        searcher = search_alone(task, 2, database, Effort(search, start + budget), note)
+        search_alone(task, 2, database, Effort(search, start + budget), note)
+    return found
+
+
+def runner(function, trace: str, inputs, expected):
     schedule = tvm.tir.Schedule(function)
-    schedule.replay(tvm.tir.Trace.from_json(searcher.histories[task].best.trace))
-    kernel, (expected,) = tvm.build(schedule.mod), peer()
+    schedule.replay(tvm.tir.Trace.from_json(trace))
     arrays = [*map(tvm.nd.array, inputs), tvm.nd.empty(expected.shape)]
-    times = timing.interleaved({"ours": lambda: kernel(*arrays), "peer": peer}, 1)
+    run = partial(tvm.build(schedule.mod), *arrays)
+    run()
     assert timing.relative_error([arrays[-1].numpy()], [expected]) < timing.TOLERANCE
-    print(
-        f"{define.__name__}, {search}: {searcher.count} trials, {times['ours'] * 1e3:.2f} ms,"
-        f" {times['peer'] / times['ours']:.0%} of the peer's speed",
-        flush=True,
-    )
-    return curve
+    return run
+
+
+def tune_kernel(define, budget: float, axes) -> None:
+    """Both searches' finds are timed again at the end, together and beside the peer."""
+    with tempfile.TemporaryDirectory() as folder:
+        function, inputs, peer = define(Path(folder))
+    found = {search: improvements(function, search, budget) for search in SEARCHES}
+    traces = {trace for each in found.values() for trace in each}
+    runners = {trace: runner(function, trace, inputs, peer()[0]) for trace in traces}
+    times = timing.interleaved({**runners, "peer": peer}, 0.4)
+    for search, each in found.items():
+        curve = [times[trace] * 1e3 for trace in each]
+        axes.step([*each.values(), budget], [*curve, curve[-1]], where="post", label=search)
+        share = times["peer"] * 1e3 / curve[-1]
+        print(f"{define.__name__}, {search}: {curve[-1]:.2f} ms, {share:.0%} of the peer's speed")
+    axes.axhline(times["peer"] * 1e3, color="grey", linestyle=":", label="peer")
+    axes.set(title=define.__name__, xlabel="seconds", ylim=(0, 4e3 * times["peer"]))
 
 
 def tune_kernels(budget: float) -> None:
@@ -96,13 +113,9 @@ def tune_kernels(budget: float) -> None:
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure, panels = plt.subplots(1, 2, figsize=(8.4, 3), layout="constrained")
-    with tempfile.TemporaryDirectory() as folder:
-        for define, axes in zip((product, convolution), panels, strict=True):
-            for search in SEARCHES:
-                curve = tune_kernel(define, search, budget, Path(folder))
-                axes.step(*zip(*curve, strict=True), where="post", label=search)
-            axes.set(title=define.__name__, xlabel="seconds", yscale="log")
-    panels[0].set_ylabel("best time over the default's")
+    for define, axes in zip((product, convolution), panels, strict=True):
+        tune_kernel(define, budget, axes)
+    panels[0].set_ylabel("ms of the best so far")
     panels[0].legend(frameon=False)
     figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
 
