@@ -133,12 +133,12 @@ def test_a_script_loads_an_export_in_a_fresh_process(tmp_path):
         "module = graph_executor.GraphModule(lib['default'](tvm.cpu()))\n"
         "module.run(x=numpy.ones((2, 4)))\n"
         "print(module.get_output(0).numpy()[0].tolist())\n"
-        "from tvm import autotvm\n"
+        "from tvm import auto_scheduler\n"
     )
     command = [sys.executable, "-m", "tilewright", "tvm", "deploy.py", "--model", "model.so"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert done.stdout.strip() == str(np.maximum(W.sum(1), 0).tolist())
-    assert done.returncode == 1 and "does not have TVM's `tvm.autotvm`" in done.stderr
+    assert done.returncode == 1 and "does not have TVM's `tvm.auto_scheduler`" in done.stderr
 
 
 @pytest.mark.parametrize("kind", ["debug", "graph"])
