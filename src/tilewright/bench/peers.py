@@ -14,7 +14,7 @@ Feed = Mapping[str, Array]
 Runner = Callable[[], Sequence[Array]]
 
 
-def _import(name: str) -> Any:
+def import_optional(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -23,7 +23,7 @@ def _import(name: str) -> Any:
 
 def _onnxruntime(path: Path, feed: Feed, threads: int) -> Runner:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    ort = _import("onnxruntime")
+    ort = import_optional("onnxruntime")
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
@@ -34,7 +34,7 @@ def _onnxruntime(path: Path, feed: Feed, threads: int) -> Runner:
 def _openvino(path: Path, feed: Feed, threads: int) -> Runner:
     # Without this module OpenVINO uses its own silent stand-in.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    core = _import("openvino").Core()
+    core = import_optional("openvino").Core()
     model = core.read_model(path)
     # Left alone, it computes in bfloat16 on processors that have it.
     options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}

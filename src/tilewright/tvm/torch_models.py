@@ -1,10 +1,9 @@
 """The models of `meta_schedule.testing`, from torchvision and transformers, with random weights."""
 
-import importlib
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any
 
+from tilewright.bench.peers import import_optional
 from tilewright.errors import Error
 from tilewright.graph.module import IRModule
 from tilewright.runtime.ndarray import NDArray
@@ -34,9 +33,9 @@ def get_torch_model(
     if model_name not in MODEL_TYPES or dtype != "float32":
         raise Error(f"the models are {', '.join(MODEL_TYPES)}, in float32")
     if model_name not in _BERTS:
-        net = _import("torchvision").models.get_model(model_name)
+        net = import_optional("torchvision").models.get_model(model_name)
         return front.from_pytorch(net.eval(), [("input0", tuple(input_shape))])
-    transformers, (layers, hidden, heads) = _import("transformers"), _BERTS[model_name]
+    transformers, (layers, hidden, heads) = import_optional("transformers"), _BERTS[model_name]
     config = transformers.BertConfig(
         num_hidden_layers=layers,
         hidden_size=hidden,
@@ -46,10 +45,3 @@ def get_torch_model(
     )
     inputs = [("input_ids", (tuple(input_shape), "int64"))]
     return front.from_pytorch(transformers.BertModel(config).eval(), inputs)
-
-
-def _import(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise Error(f"this model needs {name}; run `pip install {name}`") from None

@@ -39,8 +39,9 @@ def data_of(anchor: Block) -> Buffer | None:
 def downward(anchor: Block) -> Slide | None:
     """How a layer moves from line to line, unless each pixel needs only itself."""
     tag = anchor.tag
-    has_window = isinstance(tag, Convolution | Pooling) and not is_pointwise(tag.window)
-    return tag.window[0] if isinstance(tag, Convolution | Pooling) and has_window else None
+    if isinstance(tag, Convolution | Pooling) and not is_pointwise(tag.window):
+        return tag.window[0]
+    return None
 
 
 @dataclass(frozen=True)
