@@ -68,7 +68,7 @@ def convolution(folder: Path):
     return te.create_prim_func([data, weights, result]), [x, w], peer
 
 
-def improvements(function, search: str, budget: float) -> dict[str, float]:
+def improvements(function, search: str, budget: float, seed: int) -> dict[str, float]:
     """Each trace that was the best so far, and the second at which it was found."""
     task, start, found = Task(function, parse_target("cpu", 2)), time.monotonic(), {}
 
@@ -77,7 +77,7 @@ def improvements(function, search: str, budget: float) -> dict[str, float]:
             found.setdefault(best.trace, time.monotonic() - start)
 
     with Database(None) as database:
-        search_alone(task, 2, database, Effort(search, start + budget), note)
+        search_alone(task, 2, database, Effort(search, start + budget, seed=seed), note)
     return found
 
 
@@ -91,31 +91,38 @@ def runner(function, trace: str, inputs, expected):
     return run
 
 
-def tune_kernel(define, budget: float, axes) -> None:
-    """Both searches' finds are timed again at the end, together and beside the peer."""
+def tune_kernel(define, budget: float, seeds: int, axes) -> None:
+    """All finds are timed again at the end, together and beside the peer."""
     with tempfile.TemporaryDirectory() as folder:
         function, inputs, peer = define(Path(folder))
-    found = {search: improvements(function, search, budget) for search in SEARCHES}
-    traces = {trace for each in found.values() for trace in each}
+    found = {
+        search: [improvements(function, search, budget, seed) for seed in range(seeds)]
+        for search in SEARCHES
+    }
+    traces = {trace for runs in found.values() for run in runs for trace in run}
     runners = {trace: runner(function, trace, inputs, peer()[0]) for trace in traces}
-    times = timing.interleaved({**runners, "peer": peer}, 0.4)
-    for search, each in found.items():
-        curve = [times[trace] * 1e3 for trace in each]
-        axes.step([*each.values(), budget], [*curve, curve[-1]], where="post", label=search)
-        share = times["peer"] * 1e3 / curve[-1]
-        print(f"{define.__name__}, {search}: {curve[-1]:.2f} ms, {share:.0%} of the peer's speed")
-    axes.axhline(times["peer"] * 1e3, color="grey", linestyle=":", label="peer")
-    axes.set(title=define.__name__, xlabel="seconds", ylim=(0, 4e3 * times["peer"]))
+    times = timing.interleaved({**runners, "peer": peer}, 0.25)
+    seconds = np.geomspace(0.5, budget, 200)
+    for search, runs in found.items():
+        curves = []
+        for run in runs:
+            shares = np.array([0, *(times["peer"] / times[trace] for trace in run)])
+            curves.append(shares[np.searchsorted(list(run.values()), seconds)])
+        axes.semilogx(seconds, np.mean(curves, axis=0), label=search)
+        ends = ", ".join(f"{curve[-1]:.0%}" for curve in curves)
+        print(f"{define.__name__}, {search}: {ends} of the peer's speed")
+    axes.set(title=define.__name__, xlabel="seconds", ylim=(0, 1.1))
+    axes.xaxis.set_major_formatter("{x:g}")
 
 
-def tune_kernels(budget: float) -> None:
+def tune_kernels(budget: float, seeds: int) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure, panels = plt.subplots(1, 2, figsize=(8.4, 3), layout="constrained")
     for define, axes in zip((product, convolution), panels, strict=True):
-        tune_kernel(define, budget, axes)
-    panels[0].set_ylabel("ms of the best so far")
+        tune_kernel(define, budget, seeds, axes)
+    panels[0].set_ylabel("share of the peer's speed")
     panels[0].legend(frameon=False)
     figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
 
@@ -126,10 +133,11 @@ def main() -> None:
     parser.add_argument("--wide", type=int, metavar="SEED", help="draw models of other families")
     parser.add_argument("--kernels", action="store_true", help=f"and draw {PLOT.name}")
     parser.add_argument("--budget", type=float, default=60)
+    parser.add_argument("--seeds", type=int, default=1, help="runs of each search on a kernel")
     args = parser.parse_args()
     recipes = HEADLINE if args.wide is None else draw(args.wide)
     if args.kernels:
-        tune_kernels(args.budget)
+        tune_kernels(args.budget, args.seeds)
     else:
         tune_models(
             {name: model_path(name, recipes) for name in args.names or recipes}, args.budget

@@ -12,7 +12,7 @@ from contextlib import closing
 import numpy as np
 import onnx
 import pytest
-from support import Net, assert_close, python
+from support import Net, assert_close, python, reference, small_transformer
 
 import tilewright as tw
 from tilewright import pipeline
@@ -21,7 +21,7 @@ from tilewright.graph.passes.optimize import optimize
 from tilewright.program.records import model_key, target_key
 from tilewright.target import parse_target
 from tilewright.tuning import judging, measuring, workers
-from tilewright.tuning.search import Effort, search_alone
+from tilewright.tuning.search import Effort, Search, search_alone
 from tilewright.tuning.tasks import extract_tasks
 
 TARGET = parse_target("cpu", 2)
@@ -68,6 +68,36 @@ def test_a_rerun_tries_only_new_schedules(linear):
         with Database("t.db") as database:
             search_alone(opened()[1], 2, database, Effort("evolution", trials_each=4))
     assert len({trial.trace for trial in trials("t.db")}) == 8
+
+
+def test_candidates_race_the_leader_once_it_is_far_ahead(linear):
+    rivals, ratios = [], iter([0.5, 2, 2, 2, 1.1, 0.8, 2, 2])
+
+    class Scripted:
+        width = 1
+
+        def run(self, batches, deadline):
+            for job in batches[0]:
+                rivals.append(job.rival)
+                yield job, measuring.Result("{}", 1, next(ratios))
+
+    task = opened()[1]
+    with Database(None) as database:
+        search = Search([task], database, "random")
+        search.run(Scripted(), trials_each=8)
+    history = search.histories[task]
+    assert rivals == [task.default] * 4 + [history.measured[0][1]] * 4
+    assert history.best is history.trials[5] and history.ratio == 0.4
+
+
+def test_a_symbolic_model_is_right_at_other_sizes_after_tuning():
+    net = Net()
+    proto = net.model(small_transformer(net, net.input(["batch", "tokens"], "int64")))
+    reports = []
+    model = tw.tune(proto, budget=8, threads=2, progress=reports.append)
+    feed = net.feed(batch=3, tokens=7)
+    assert_close(model.run(feed).values(), reference(proto, feed))
+    assert model.report.trials == len(reports) and model.report.tasks
 
 
 def choose(trace, threads=2, workload=None):
@@ -133,7 +163,9 @@ def test_a_fast_schedule_with_a_wrong_result_is_refused(linear):
     task, bench = opened()[1], measuring.Bench(TARGET, 1, 0)
     built = bench.build(task, task.default)
     built.run = lambda: None
-    assert "result is off" in bench.measure(task, built).failure
+    assert (
+        "result is off" in bench.measure(task, built, bench.build_rival(task, task.default)).failure
+    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])

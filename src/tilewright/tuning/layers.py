@@ -179,6 +179,8 @@ class LoopSpace(LayerSpace):
             reads += count * (1 if is_whole else target.lanes())
         step = max(rows * vectors / target.core.fmas_per_cycle, reads / 2, 4) + 0.06 * reads
         time = self.terms * step / (rows * vectors * target.lanes() * target.threads)
+        # Read in place, a shared operand's rows lie far apart, and evict each other.
+        time *= 1.5 if packed and not values["packs"] else 1
         for axis, size in ((row, rows), (column, vectors * target.lanes())):
             # The guard of a tail stands in the innermost loop.
             extent = arith.estimate(axis.extent)

@@ -1,4 +1,4 @@
-"""Builds one kernel on its own, and times it beside the default as it would run in a model."""
+"""Builds one kernel on its own, and times it beside a rival as it would run in a model."""
 
 import functools
 import statistics
@@ -30,12 +30,14 @@ _ROW_BYTES, _MOST_EVICTED_BYTES = 1 << 14, 1 << 26
 # The fewest pairs of runs and the seconds to spend: on every candidate, and on one that looks good.
 _GLANCE, _SECOND_LOOK = (3, 0.015), (9, 0.06)
 PROMISING = 0.98
-# A schedule this far behind runs only once. One this far ahead becomes the rival to beat.
-_OUTCLASSED = 0.5
+# A schedule that takes this many times as long as its rival runs only once.
+_HOPELESS = 3
 
 
 @dataclass(frozen=True)
 class Result:
+    """`ratio` is the time over the rival's."""
+
     trace: str | None = None
     seconds: float | None = None
     ratio: float | None = None
@@ -76,32 +78,35 @@ class Bench:
     def build(self, task: Task, point: Point) -> Built:
         return self._stage(task).built(point)
 
-    def measure(self, task: Task, built: Built) -> Result:
+    def build_rival(self, task: Task, point: Point) -> Built:
         stage = self._stage(task)
-        seconds, lead = self._race(stage, built, *_GLANCE)
-        if lead < PROMISING:
+        if stage.rival[0] != point.signature:
+            stage.rival = point.signature, stage.built(point)
+        return stage.rival[1]
+
+    def measure(self, task: Task, built: Built, rival: Built) -> Result:
+        stage = self._stage(task)
+        seconds, ratio = self._race(stage, built, rival, *_GLANCE)
+        if ratio < 1:
             # Only fresh timings count, or luck would pick the winners.
-            seconds, lead = self._race(stage, built, *_SECOND_LOOK)
-        ratio = float(lead * stage.rival_ratio)
+            seconds, ratio = self._race(stage, built, rival, *_SECOND_LOOK)
         allowed = FAST_TOLERANCE if self._target.precision == "fast" else _TOLERANCE
         if (
             ratio < 1
             and not (error := relative_error(stage.answer(built), stage.expected)) <= allowed
         ):
             return Result(built.trace, failure=f"its result is off by {error:.1e}")
-        if lead < _OUTCLASSED:
-            stage.rival, stage.rival_ratio = built, ratio
-        return Result(built.trace, float(seconds), ratio)
+        return Result(built.trace, float(seconds), float(ratio))
 
     def _race(
-        self, stage: "_Stage", built: Built, pairs: int, seconds: float
+        self, stage: "_Stage", built: Built, rival: Built, pairs: int, seconds: float
     ) -> tuple[float, float]:
         times: list[list[float]] = []
         deadline = time.perf_counter() + seconds
         while len(times) < pairs or time.perf_counter() < deadline:
             order = 1 if len(times) % 2 else -1
-            times.append([self._time(stage, x) for x in [built, stage.rival][::order]][::order])
-            if len(times) == 1 and times[0][0] * _OUTCLASSED > 1.5 * times[0][1]:
+            times.append([self._time(stage, x) for x in [built, rival][::order]][::order])
+            if len(times) == 1 and times[0][0] > _HOPELESS * times[0][1]:
                 break
         ours, usual = np.quantile(times, 0.25, axis=0)
         # A gain must show both between neighbouring runs, and when the machine is at its quietest.
@@ -153,8 +158,8 @@ class _Stage:
                 symbol.typical, "uint8"
             )
         self._inputs = arrays
-        self.rival, self.rival_ratio = self.built(task.default), 1.0
-        self.expected = self.answer(self.rival)
+        self.rival = task.default.signature, self.built(task.default)
+        self.expected = self.answer(self.rival[1])
 
     def built(self, point: Point) -> Built:
         function, trace = self._task.scheduled(point)

@@ -109,7 +109,7 @@ def tune_graph(
     comparing = min(_COMPARING_SHARE * (effort.deadline - start), _MOST_COMPARING_SECONDS)
     # Judging builds the model up to twice more, with most kernels in the cache.
     reserved = comparing + 1.8 * (time.monotonic() - start)
-    searcher = Search(tasks, database, effort.search)
+    searcher = Search(tasks, database, effort.search, effort.seed)
     with LocalWorkers(tasks, threads, program.weights.nbytes) as workers:
         searcher.run(workers, effort.deadline - reserved, effort.trials_each, on_trial)
     best = {task.key: x.best for task, x in searcher.histories.items() if x.best}

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilewright.database import Database, Trial
 from tilewright.errors import Error
@@ -13,12 +13,14 @@ from tilewright.program.records import target_key
 from tilewright.tuning.learned import Corrector
 from tilewright.tuning.measuring import PROMISING
 from tilewright.tuning.tasks import Point, Task, require_host
-from tilewright.tuning.workers import Executor, LocalWorkers
+from tilewright.tuning.workers import Executor, Job, LocalWorkers
 
 SEARCHES = ("evolution", "random")
 
 _BATCH, _POPULATION, _PARENTS = 4, 60, 3
 _MOST_DRAWS = 2000
+# A schedule this far ahead replaces the default as the one to time others beside.
+_OUTCLASSING = 0.7
 _CYCLES_PER_SECOND = 3e9
 
 
@@ -29,6 +31,7 @@ class Effort:
     search: str
     deadline: float = math.inf
     trials_each: float = math.inf
+    seed: int = 0
 
     def __post_init__(self) -> None:
         if self.search not in SEARCHES:
@@ -60,6 +63,12 @@ class History:
     @property
     def ratio(self) -> float:
         return (self.best and self.best.ratio) or 1
+
+    @property
+    def rival(self) -> tuple[float, Point]:
+        """Two fast schedules cannot be told apart by way of a slow one."""
+        leaders = [pair for pair in self.measured if pair[0] < _OUTCLASSING]
+        return min(leaders, key=lambda pair: pair[0], default=(1, self.task.default))
 
     @property
     def default_seconds(self) -> float:
@@ -116,12 +125,13 @@ class Search:
                     [(x.task, *y) for x in self.histories.values() for y in x.measured]
                 )
             open_.sort(key=lambda history: -history.promise)
-            batches = []
+            batches, rivals = [], {x.task: x.rival for x in open_}
             for history in (open_ * executor.width)[: executor.width]:
                 points = self._propose(history, int(min(_BATCH, left[history.task])))
                 left[history.task] -= len(points)
-                batches.append([(history.task, point) for point in points])
-            for (task, point), result in executor.run(batches, deadline):
+                batches.append([Job(history.task, x, rivals[history.task][1]) for x in points])
+            for (task, point, _), result in executor.run(batches, deadline):
+                result = replace(result, ratio=result.ratio and result.ratio * rivals[task][0])
                 decisions = json.dumps(point.decisions, sort_keys=True)
                 trial = Trial(task.key, *_setting(task), decisions, **vars(result))
                 self._database.add_trials([trial])
@@ -174,7 +184,7 @@ def search_alone(
 ) -> Search:
     """For a kernel that is not part of a model."""
     require_host(task.target)
-    search = Search([task], database, effort.search)
+    search = Search([task], database, effort.search, effort.seed)
     with LocalWorkers([task], threads, 0) as workers:
         search.run(workers, effort.deadline, effort.trials_each if task.knobs else 0, on_trial)
     return search

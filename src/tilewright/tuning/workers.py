@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from tilewright.runtime import system
 from tilewright.tuning.measuring import Bench, Built, Result
@@ -20,7 +20,13 @@ from tilewright.tuning.tasks import Point, Task
 TRIAL_SECONDS = 20.0
 _MOST_WORKERS = 8
 
-Job = tuple[Task, Point]
+
+class Job(NamedTuple):
+    """Times `point` beside `rival`."""
+
+    task: Task
+    point: Point
+    rival: Point
 
 
 class Executor(Protocol):
@@ -92,7 +98,7 @@ class LocalWorkers:
         bench = Bench(self._tasks[0].target, *self._setting)
         # Threads that have just woken often share a core, which would double some of the times.
         system.pin_threads(number)
-        waiting: list[tuple[Task, Built]] = []
+        waiting: list[tuple[Task, Built, Built]] = []
         while True:
             request = pipe.recv()
             try:
@@ -100,9 +106,9 @@ class LocalWorkers:
                     reply: Result | None = bench.measure(*waiting.pop(0))
                 else:
                     task = self._tasks[request[0]]
-                    point = task.point(request[1])
-                    assert point is not None
-                    waiting.append((task, bench.build(task, point)))
+                    point, rival = map(task.point, request[1:])
+                    assert point and rival
+                    waiting.append((task, bench.build(task, point), bench.build_rival(task, rival)))
                     reply = None
             except Exception as error:  # Any failure is that of one candidate.
                 reply = Result(failure=f"{type(error).__name__}: {error}")
@@ -127,8 +133,8 @@ class LocalWorkers:
             for worker in self.workers:
                 queue = queues[worker.number % len(queues)] or max(queues, key=len)
                 if worker.job is None and queue:
-                    task, point = job = queue.pop(0)
-                    worker.start(job, (self._tasks.index(task), point.decisions))
+                    task, point, rival = job = queue.pop(0)
+                    worker.start(job, (self._tasks.index(task), point.decisions, rival.decisions))
             if not (busy := [worker for worker in self.workers if worker.job]):
                 return
             yield from self._collect(busy, queues, deadline)

@@ -150,6 +150,8 @@ def tiling_cycles(p: Problem, t: Tiling | Blocking, target: Target) -> float:
         per_row = chunks * _scaling(p, t.chunk, t.lanes, target) + gathering * p.copies_left
         per_row += (chunks - 1) * columns / t.lanes * (2 + _RESULT_SCALING)
         whole, one, copied = whole + per_row * p.rows * runs * p.batches, one + per_row * rows, 0
+        # Nothing has prefetched a thread's first block of weights, and its chunk is long.
+        whole += target.threads * t.chunk * t.width * p.weight_bytes / _L3_RATE
     else:
         copied = left_block * p.copies_left + right_run * (not p.is_right_constant and t.copy_right)
     # The busiest thread's share of the arithmetic. A long task also makes a delay hard to absorb.

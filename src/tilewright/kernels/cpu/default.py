@@ -199,6 +199,8 @@ def _tiled_reduction(schedule: Schedule, names: list[str], target: Target) -> La
         room = target.isa.registers - taps - 3
         # A wide window overhangs the tile further, which more rows make up for.
         most = min(room // 2, 8) if spans_groups(block, lanes) else min(room, 14 if taps > 4 else 8)
+        # A whole line needs no tile for its edges, and shuffles each input once.
+        most = outer[-1] if spans_groups(block, lanes) and outer[-1] <= room - 6 else most
         height, vectors = -(-outer[-1] // -(-outer[-1] // most)), 1
     elif outer and outer[-1] >= 4 and _rows_share_loads(block):
         vectors = min(vectors, target.isa.registers // 8)

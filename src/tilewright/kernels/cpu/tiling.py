@@ -26,7 +26,7 @@ _MOST_CHUNK = {"paired": 768, "int16": 384}
 _GAIN_PER_GROWTH = 0.1
 _MOST_WEIGHT_GROWTH, _SMALL_WEIGHT_BYTES = 4, 1 << 23
 _LEAST_SCALED_GAIN = 1.04
-_USUAL_THREADS, _TILES_PER_THREAD = 2, 8
+_USUAL_THREADS, _TILES_PER_THREAD, _FEW_TILES = 2, 8, 5
 
 
 def choose_plan(site: Site, product: Product, target: Target) -> Plan:
@@ -131,6 +131,8 @@ def tile_shapes(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]]
         each, spare, most = 2, 4, pairing.most_vectors
     elif p.method == "int16" and not isa.has_vnni:
         spare = 2
+    if p.rows == 1 and p.depth * p.columns * p.weight_bytes > 2 * target.l2_bytes:
+        most = 2  # Memory feeds a lone row best in small, even steps.
     shapes = [
         (rows, vectors)
         for vectors in range(1, min(most, -(-p.columns // lanes)) + 1)
@@ -216,7 +218,8 @@ def plain_chunk(p: Problem, width: int, tiles: int, target: Target) -> int:
     if p.taps > 1:
         # The chunk then sets the order of the terms, which must not follow the thread count.
         width, tiles = min(p.columns, 4 * target.lanes(p.itemsize)), -(-p.rows // 8)
-    budget = target.l2_bytes // 6 if tiles > 1 else 16384
+    # The first chunk comes cold, and a few tiles cannot repay the wait for a long one.
+    budget = target.l2_bytes // 6 if tiles > _FEW_TILES else 24576
     most = max(budget // (p.taps * width * p.itemsize), 16)
     if not p.has_fixed_depth:
         return min(most, 256)
