@@ -4,10 +4,12 @@ Coefficients are minimax fits for relative error, lowest power first. Each resul
 6 units in the last place, and NaN and infinity behave as in the C library.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 from tilewright.loop import expr as ex
+from tilewright.loop import primitives
 from tilewright.loop.expr import ROUNDER, Expr, apply, select
 from tilewright.ops.elementwise import polynomial
 
@@ -99,15 +101,27 @@ def _saturating(x: Expr, top: Sequence[float], bottom: Sequence[float], limit: f
     return _clamp(x * polynomial(square, top) / polynomial(square, bottom), -1, 1)
 
 
-def dot2(left: Expr, right: Expr, total: Expr) -> Expr:
-    """The primitive in plain int32 arithmetic."""
-    for shift in (16, 0):
-        x, y = (apply("shr", apply("shl", word, shift), 16) for word in (left, right))
-        total = total + x * y
+def dot(op: str, left: Expr, right: Expr, total: Expr) -> Expr:
+    """A dot product in plain int32 arithmetic."""
+    bits, is_signed = primitives.DOTS[op]
+    for shift in range(0, 32, bits):
+        x, y = (apply("shr", apply("shl", word, shift), 32 - bits) for word in (left, right))
+        total = total + (x if is_signed else x & 2**bits - 1) * y
     return total
 
 
+def word(*parts: Expr) -> Expr:
+    bits = 32 // len(parts)
+    fields = (ex.cast(part, "int32") & 2**bits - 1 for part in parts)
+    return functools.reduce(Expr.__or__, (apply("shl", x, k * bits) for k, x in enumerate(fields)))
+
+
+def _to_byte(x: Expr) -> Expr:
+    return ex.cast(_bits(apply("min", select(x > 0, x, 0), 255) + ROUNDER), "uint8")
+
+
 INLINE: dict[str, Callable[..., Expr]] = {
+    "to_byte": _to_byte,
     "exp": _exp,
     "exp2": _exp2,
     "expm1": _expm1,

@@ -16,6 +16,7 @@ from tilewright.loop.rewrite import LoadRule, rewrite, walk
 from tilewright.loop.tensor import Tensor, combine, identity, stages
 from tilewright.ops.indexing import literal
 from tilewright.ops.operator import Kind, Shape, placeholders
+from tilewright.ops.quantized import dequantize, dequantize_blocks
 
 # Beyond these, computing at run time is cheaper than storing, or than NumPy at compile time.
 _ALWAYS_FOLDED_ELEMENTS = 1 << 16
@@ -23,8 +24,11 @@ _MOST_REDUCTION_STEPS = 1 << 25
 _MOST_SYMBOLIC_ELEMENTS = 64
 
 
-def fold(call: Call) -> Node:
-    """A constant or literal equal to `call` where there is one, or else `call`."""
+def fold(call: Call, is_forced: bool = False) -> Node:
+    """A constant or literal equal to `call` where there is one, or else `call`.
+
+    Unless it `is_forced`, quantised weights stay narrow, and long work is left for run time.
+    """
     size = call.type.size
     if not all(isinstance(extent, int) for extent in call.shape) or call.op is literal:
         return call
@@ -41,11 +45,19 @@ def fold(call: Call) -> Node:
     if not is_numeric or any(arith.symbols(stage.value.leaves) for stage in stages(result)):
         return _fold_symbolic(call, inputs, result)
     stored = sum(constant.array.size for constant in constants)
-    if arith.estimate(size) > max(_ALWAYS_FOLDED_ELEMENTS, 2 * stored):
-        return call
-    if _reduction_steps(result) > _MOST_REDUCTION_STEPS:
+    is_large = arith.estimate(size) > max(_ALWAYS_FOLDED_ELEMENTS, 2 * stored)
+    is_long = _reduction_steps(result) > _MOST_REDUCTION_STEPS
+    if not is_forced and (is_large or is_long or is_narrow_weight(call)):
         return call
     return Constant(evaluate(result, {x: c.array for x, c in zip(inputs, constants, strict=True)}))
+
+
+def is_narrow_weight(call: Call) -> bool:
+    if call.op not in (dequantize, dequantize_blocks) or call.rank < 2 or call.dtype != "float32":
+        return False
+    is_narrow = call.args[0].dtype in ("int8", "uint8", "int4", "uint4")
+    is_known = all(isinstance(arg, Constant) for arg in call.args)
+    return is_narrow and is_known and call.type.size != 1
 
 
 def _reduction_steps(result: Tensor) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -22,6 +23,8 @@ DTYPES = (
 )
 MOVES = frozenset({"select", "cast", "bitcast"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+# The bits of a field in each dot product, and whether the left operand's fields are signed.
+DOTS = {"dot2": (16, True), "dot4": (8, False), "signed_dot4": (8, True)}
 
 # The C library has each of these under the same name.
 TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
@@ -108,9 +111,18 @@ def _cast(value: Any, dtype: str) -> Any:
     return np.where(value >= high, high, np.where(value <= low, low, inside))
 
 
-def _dot2(left: Any, right: Any, total: Any) -> Any:
-    """Each int32 operand holds two int16. Their two products are added to `total`."""
-    return total + (left << 16 >> 16) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
+def _dot(left: Any, right: Any, total: Any, *, bits: int, is_signed: bool) -> Any:
+    """Adds the products of the fields of two int32 to `total`. Those of `right` are signed."""
+    for shift in range(0, 32, bits):
+        x, y = (word << shift >> 32 - bits for word in (left, right))
+        total = total + (x if is_signed else x & 2**bits - 1) * y
+    return total
+
+
+def _word(*parts: Any) -> Any:
+    """Two or four bytes, each extended to fill its share of an int32. The first is the lowest."""
+    bits = 32 // len(parts)
+    return sum((x.astype(np.int32) & 2**bits - 1) << k * bits for k, x in enumerate(parts))
 
 
 _NUMPY: dict[str, Callable[..., Any]] = {
@@ -120,7 +132,9 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "rem": np.fmod,
     "fma": lambda a, b, c: a * b + c,
-    "dot2": _dot2,
+    **{name: partial(_dot, bits=bits, is_signed=sign) for name, (bits, sign) in DOTS.items()},
+    "word": _word,
+    "to_byte": lambda value: _cast(np.rint(value), "uint8"),
     "max": np.maximum,
     "min": np.minimum,
     "neg": np.negative,

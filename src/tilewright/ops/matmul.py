@@ -11,9 +11,18 @@ from tilewright.ops.operator import (
     broadcast_indices,
     broadcast_shape,
     operator,
+    product_dtype,
     require,
-    require_same_dtype,
 )
+
+
+@dataclass(frozen=True)
+class Spacing:
+    """A level stands for `level * step + low`. Both are given for each `block` rows of a column."""
+
+    steps: Buffer
+    lows: Buffer
+    block: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class MatrixProduct:
     left: Buffer
     right: Buffer
     transposed: bool
+    spacing: Spacing | None = None
 
     @property
     def right_shape(self) -> tuple[Index, Index]:
@@ -41,17 +51,32 @@ class MatrixProduct:
 @operator(Kind.ANCHOR)
 def matmul(left: Buffer, right: Buffer, *, transposed: bool = False) -> Tensor:
     """Multiplies the last two axes, those of `right` perhaps `transposed`. The others broadcast."""
-    require_same_dtype(left, right)
+    return _product(MatrixProduct(left, right, transposed), product_dtype(left, right))
+
+
+@operator(Kind.ANCHOR)
+def matmul_levels(
+    left: Buffer, levels: Buffer, steps: Buffer, lows: Buffer, *, block: int
+) -> Tensor:
+    """Multiplies floats by a matrix of narrow integers, which have a `Spacing`."""
+    return _product(MatrixProduct(left, levels, False, Spacing(steps, lows, block)), left.dtype)
+
+
+def _product(tag: MatrixProduct, dtype: str) -> Tensor:
+    left, right, spacing = tag.left, tag.right, tag.spacing
     message = f"cannot multiply matrices of shapes {list(left.shape)} and {list(right.shape)}"
     require(len(left.shape) >= 2 and len(right.shape) >= 2 and left.dtype != "bool", message)
-    tag = MatrixProduct(left, right, transposed)
     depth, columns = tag.right_shape
     require(ex.same(left.shape[-1], depth), message)
     k = Var("k", depth)
 
     def element(*i: Index) -> Reduce:
         first = left[tag.left_at(i[:-2], i[-2], k.index)]
-        return Reduce("add", (k,), first * right[tag.right_at(i[:-2], k.index, i[-1])])
+        second = ex.cast(right[tag.right_at(i[:-2], k.index, i[-1])], dtype)
+        if spacing:
+            at = k.index // spacing.block, i[-1]
+            second = ex.apply("fma", second, spacing.steps[at], spacing.lows[at])
+        return Reduce("add", (k,), ex.cast(first, dtype) * second)
 
     shape = (*broadcast_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], columns)
-    return compute("T_matmul_NT" if transposed else "T_matmul_NN", shape, element, tag)
+    return compute("T_matmul_NT" if tag.transposed else "T_matmul_NN", shape, element, tag)

@@ -148,6 +148,14 @@ def require_same_dtype(*inputs: Buffer) -> None:
     require(len(dtypes) == 1, f"operands have different types: {' and '.join(dtypes)}")
 
 
+def product_dtype(data: Buffer, weights: Buffer) -> str:
+    """Unsigned bytes times signed ones are summed in int32. Otherwise the types must be equal."""
+    if (data.dtype, weights.dtype) == ("uint8", "int8"):
+        return "int32"
+    require_same_dtype(data, weights)
+    return data.dtype
+
+
 def placeholders(types: Sequence[TensorType]) -> list[Buffer]:
     return [Buffer(f"x{position}", t.shape, t.dtype) for position, t in enumerate(types)]
 

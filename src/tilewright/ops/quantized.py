@@ -9,7 +9,11 @@ from tilewright.loop import narrow, primitives
 from tilewright.loop.expr import Buffer, Expr, apply, select
 from tilewright.loop.tensor import Tensor, compute
 from tilewright.ops.elementwise import pointwise
-from tilewright.ops.operator import Operator, require, with_item
+from tilewright.ops.operator import Operator, operator, require, with_item
+from tilewright.ops.reduction import reduce_elements
+
+ROW_ZERO = 128
+_LEAST_SCALE = 2.0**-120
 
 
 def _numbers(*inputs: Buffer) -> None:
@@ -34,10 +38,25 @@ def _power_of_two(x: Expr, *, round_mode: str, saturate: bool) -> Expr:
     return narrow.power_of_two(ex.sticky_float32(x), round_mode, saturate)
 
 
+def _to_byte(x: Expr) -> Expr:
+    return apply("to_byte", x, dtype="uint8")
+
+
+def _flip_sign(x: Expr) -> Expr:
+    """Moves a byte between 0 to 255 and -128 to 127."""
+    return ex.cast(
+        apply("xor", ex.cast(x, "uint8"), 128), "int8" if x.dtype == "uint8" else "uint8"
+    )
+
+
 def _stored(steps: Expr, zero: Expr, dtype: str, saturate: bool = True) -> Expr:
     """Rounds before it adds the zero point, which would move ties if it were odd."""
     steps = ex.widened(steps)
     zero = ex.cast(zero, steps.dtype)
+    if dtype in ("uint8", "int8"):
+        lift = 128 * (dtype == "int8")
+        byte = _to_byte(ex.cast(apply("round", steps) + (zero + lift), "float32"))
+        return _flip_sign(byte) if lift else byte
     if not primitives.is_float(dtype):
         return ex.cast(_clamped(apply("round", steps) + zero, dtype), dtype)
     # Subtracting keeps the sign of a negative zero.
@@ -65,6 +84,39 @@ def _requantize(total: Expr, factor: Expr, zero: Expr, *, dtype: str) -> Expr:
     return _stored(ex.cast(total, "float64") * ex.cast(factor, "float64"), zero, dtype)
 
 
+def _rescale(*operands: Expr, low: float, high: float, dtype: str) -> Expr:
+    """Takes pairs of a term and its factor, and then a shift. It clips their sum."""
+    *pairs, total = operands
+    for term, factor in zip(pairs[::2], pairs[1::2], strict=True):
+        total = apply("fma", ex.cast(term, "float32"), factor, total)
+    total = apply("max", total, low) if low > -math.inf else total
+    total = apply("min", total, high) if high < math.inf else total
+    return _to_byte(total) if dtype == "uint8" else total
+
+
+def _quantize_rows(x: Expr, gain: Expr, scale: Expr) -> Expr:
+    return _to_byte(apply("fma", x * gain, 1 / scale, ROW_ZERO))
+
+
+@operator()
+def row_scales(x: Buffer, gains: Buffer) -> Tensor:
+    """For each row of `x * gains`, the scale with which it just fits into signed bytes."""
+
+    def size(at: tuple[Index, ...]) -> Expr:
+        # Sizes compare as their bits do, which is quicker, and puts NaN above them all.
+        return ex.bitcast(x[at] * gains[at[-1]], "int32") & 0x7FFFFFFF
+
+    peaks = reduce_elements("peak", x.shape, [len(x.shape) - 1], "max", size)
+
+    def scale(*i: Index) -> Expr:
+        return apply("max", ex.bitcast(peaks[i], "float32") * (1 / 127), _LEAST_SCALE)
+
+    return compute("scale", peaks.shape, scale)
+
+
+flip_sign = pointwise("flip_sign", _flip_sign, _numbers)
+rescale = pointwise("rescale", _rescale, _numbers)
+quantize_rows = pointwise("quantize_rows", _quantize_rows)
 saturating_cast = pointwise("saturating_cast", _saturating_cast, lambda x: None)
 power_of_two = pointwise("power_of_two", _power_of_two, lambda x: None)
 quantize = pointwise("quantize", _quantize, _numbers)

@@ -10,14 +10,15 @@ from tilewright import arith
 from tilewright.arith import Index, Var
 from tilewright.loop import expr as ex
 from tilewright.loop.expr import Buffer, Expr
+from tilewright.loop.rewrite import only_if
 from tilewright.loop.tensor import Combiner, Reduce, Tensor, compute, reduce_axes
 from tilewright.ops.operator import (
     Kind,
     Shape,
     operator,
+    product_dtype,
     require,
     require_float,
-    require_same_dtype,
 )
 
 
@@ -69,6 +70,7 @@ class Convolution:
     weights: Buffer
     window: Window
     groups: int
+    fill: int = 0
 
 
 @dataclass(frozen=True)
@@ -127,10 +129,15 @@ class _Sweep:
 
 
 @operator(Kind.ANCHOR)
-def conv(x: Buffer, weights: Buffer, *, window: Window, groups: int, channels_last: bool) -> Tensor:
-    """Weights are (out, in, *taps), or (*taps, in, out) with `channels_last`."""
+def conv(
+    x: Buffer, weights: Buffer, *, window: Window, groups: int, channels_last: bool, fill: int = 0
+) -> Tensor:
+    """Weights are (out, in, *taps), or (*taps, in, out) with `channels_last`.
+
+    `fill` is the value of the padding.
+    """
     require(x.dtype != "bool", "needs numbers, not bool")
-    require_same_dtype(x, weights)
+    dtype = product_dtype(x, weights)
     sweep = _Sweep(x, window, channels_last)
     message = (
         f"weights of shape {list(weights.shape)} in {groups} group(s) do not fit data of shape"
@@ -149,9 +156,12 @@ def conv(x: Buffer, weights: Buffer, *, window: Window, groups: int, channels_la
         value, is_inside = sweep.read(batch, first + k.index, position)
         at = [tap.index for tap in sweep.taps]
         weight = weights[(*at, k.index, channel) if channels_last else (channel, k.index, *at)]
-        return Reduce("add", (*sweep.taps, k), value * weight, is_inside)
+        if fill:
+            value, is_inside = only_if(is_inside, value, fill), ex.TRUE
+        term = ex.cast(value, dtype) * ex.cast(weight, dtype)
+        return Reduce("add", (*sweep.taps, k), term, is_inside)
 
-    tag = Convolution(x, weights, window, groups) if channels_last else None
+    tag = Convolution(x, weights, window, groups, fill) if channels_last else None
     return compute("conv", sweep.shape(outputs), element, tag)
 
 

@@ -31,7 +31,8 @@ def assemble(
     outputs = {x: Place(k) for k, x in enumerate(results, Frame.TENSORS + len(inputs))}
     # The caller cannot allocate these beforehand, so it is told afterwards where they are.
     late = [x for x in results if not all(table.is_early(arith.leaves(size)) for size in x.shape)]
-    writer = StepWriter(table, KernelMaker(target, compiler, choose))
+    maker = KernelMaker(target, compiler, choose)
+    writer = StepWriter(table, maker)
     given = inputs | {node: place for node, place in outputs.items() if node not in late}
     for node, place in zip(results, writer.write(graph, given, True, track), strict=True):
         if node in late:
@@ -66,7 +67,7 @@ def assemble(
 
     manifest = Manifest(
         machine=isa.machine,
-        features=list(isa.features),
+        features=maker.features,
         inputs=[spec(node.name, node) for node in graph.inputs],
         outputs=[spec(name, node) for name, node in graph.results.items()],
         symbols=list(names.values()),

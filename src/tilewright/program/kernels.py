@@ -96,6 +96,15 @@ class KernelMaker:
         self._functions: dict[object, Function] = {}
         self._made: dict[object, Kernel] = {}
 
+    @property
+    def features(self) -> list[str]:
+        """What a processor needs for the kernels so far."""
+        stages = (stage for kernel in self._made.values() for stage in kernel.stages)
+        return [
+            *self._target.isa.features,
+            *sorted({x for stage in stages for x in stage.features}),
+        ]
+
     def kernel_for(self, group: Group, views: Mapping[Node, View]) -> Kernel:
         dense = _dense_arguments(group)
         tensors = enumerate([*group.arguments, group.output])
@@ -116,7 +125,6 @@ class KernelMaker:
             block
             for block in blocks(function.body)
             if block.reduction and block.reduction.combiner == "add"
-            if primitives.is_float(block.buffer.dtype)
         ]
         products = [arith.product(a.extent for a in b.all_axes) for b in sums if len(b.reads) > 1]
         function = chosen or scheduled(function, self._target)
@@ -126,6 +134,6 @@ class KernelMaker:
             function,
             stages,
             self._compiler.submit(text),
-            bool(sums),
+            any(primitives.is_float(block.buffer.dtype) for block in sums),
             arith.estimate(sum(products)),
         )

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 import mmap
 import operator
@@ -43,15 +44,25 @@ def cpu_features() -> frozenset[str]:
     """NumPy asks the processor itself, so its answer also holds under an emulator."""
     from numpy._core._multiarray_umath import __cpu_features__
 
-    return frozenset(name for name, is_present in __cpu_features__.items() if is_present)
+    found = {name for name, is_present in __cpu_features__.items() if is_present}
+    # NumPy does not know this one.
+    if "AVX2" in found and "avx_vnni" in _cpu_description().get("flags", "").split():
+        found.add("AVXVNNI")
+    return frozenset(found)
+
+
+def _cpu_description() -> dict[str, str]:
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        lines = [line.partition(":") for line in itertools.takewhile(str.strip, file)]
+        return {name.strip(): value.strip() for name, _, value in lines}
+    return {}
 
 
 @functools.cache
 def cpu_family() -> tuple[str, int]:
     """The maker of an x86 processor, and its number for the design."""
-    with suppress(OSError, KeyError, ValueError), open("/proc/cpuinfo") as file:
-        lines = [line.partition(":") for line in file.read(1024).splitlines()]
-        fields = {name.strip(): value.strip() for name, _, value in lines}
+    with suppress(KeyError, ValueError):
+        fields = _cpu_description()
         return fields["vendor_id"], int(fields["cpu family"])
     return "", 0
 

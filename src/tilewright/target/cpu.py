@@ -1,5 +1,6 @@
 """The table of instruction sets, and the target strings that name them."""
 
+import re
 from dataclasses import dataclass, replace
 
 from tilewright.errors import Error
@@ -11,7 +12,10 @@ PRECISIONS = ("float32", "fast")
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """`features` are what a processor must report, in the names of `system.cpu_features`."""
+    """`features` are what a processor must report, in the names of `system.cpu_features`.
+
+    `dot_products` is one more, which only the code that uses it asks for.
+    """
 
     name: str
     machine: str
@@ -22,6 +26,7 @@ class InstructionSet:
     typical_l2: int
     has_fma: bool = True
     cpu_names: tuple[str, ...] = ()
+    dot_products: str = ""
 
     @property
     def triple(self) -> str:
@@ -29,7 +34,7 @@ class InstructionSet:
 
     @property
     def has_vnni(self) -> bool:
-        return _VNNI in self.features
+        return self.dot_products.endswith("VNNI")
 
     @property
     def runs_here(self) -> bool:
@@ -39,7 +44,12 @@ class InstructionSet:
 _SSE4 = ("SSE42", "POPCNT")
 _AVX2 = (*_SSE4, "AVX2", "FMA3", "F16C")
 _AVX512 = (*_AVX2, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
-_VNNI = "AVX512VNNI"
+# Each instruction set's extension for dot products of integers, and the cores that have it.
+_DOT_PRODUCTS = {
+    "avx512": ("AVX512VNNI", "(cascade|cooper|ice|tiger)lake.*|.*rapids|znver[45]"),
+    "avx2": ("AVXVNNI", "alderlake|raptorlake"),
+    "neon": ("ASIMDDP", r"neoverse-.*|cortex-(a55|a7[5-8].*|a[57]\d\d|x.*)|apple-m.*|ampere.*"),
+}
 
 # Best first.
 INSTRUCTION_SETS = {
@@ -117,14 +127,13 @@ def parse_target(
     isa = INSTRUCTION_SETS.get(kind) or _choose(text, options.get("mtriple"), options.get("mcpu"))
     l2_bytes = system.l2_cache_bytes() if isa.runs_here else None
     cpu: str | None = options.get("mcpu", "native")
+    extension, cores = _DOT_PRODUCTS.get(isa.name, ("", ""))
     if cpu == "native":
         cpu = host_cpu() if isa.runs_here else None
-        has_vnni = kind not in INSTRUCTION_SETS and _VNNI in system.cpu_features()
+        has_dots = kind not in INSTRUCTION_SETS and extension in system.cpu_features()
     else:
-        has_vnni = cpu in isa.cpu_names and cpu != "skylake-avx512"
-    # Only code that needs the extension asks for it, so that the rest runs on more machines.
-    if precision == "fast" and isa.name == "avx512" and has_vnni:
-        isa = replace(isa, features=(*isa.features, _VNNI))
+        has_dots = bool(re.fullmatch(cores, cpu or ""))
+    isa = replace(isa, dot_products=extension) if has_dots else isa
     core = core_named(cpu, isa.name)
     return Target(isa, system.thread_count(threads), l2_bytes or isa.typical_l2, core, precision)
 

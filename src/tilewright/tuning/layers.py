@@ -11,7 +11,7 @@ from tilewright.kernels.cpu.blocked import Blocking
 from tilewright.kernels.cpu.contraction import Tiling
 from tilewright.kernels.cpu.lines import Layer
 from tilewright.kernels.cpu.loop_tiles import LOOPS, packable
-from tilewright.kernels.cpu.product import product_of
+from tilewright.kernels.cpu.product import product_for
 from tilewright.kernels.cpu.winograd import Patching
 from tilewright.loop.rewrite import loads
 from tilewright.schedule import Schedule
@@ -72,7 +72,7 @@ class LayerSpace:
 class ProductSpace(LayerSpace):
     def __init__(self, layer: Layer, site: Site, target: Target) -> None:
         super().__init__(layer, site, target)
-        options = tiling.algorithms(site, product_of(Hooks(site.blocks)), target)
+        options = tiling.algorithms(site, product_for(Hooks(site.blocks), target), target)
         self._options = {f"{p.method} {side}": (p, side) for p, side in options}
         self._is_packed = options[0][0].is_right_constant
         self._default = _PLANS[layer.template](**layer.parameters)
@@ -116,7 +116,7 @@ class ProductSpace(LayerSpace):
         tasks = -(-p.rows // (plan.rows * plan.tiles)) * -(
             -p.columns // (plan.lanes * plan.vectors * plan.panels)
         )
-        features = {name: value for name, value in values.items() if name != "method"}
+        features = {name: value for name, value in values.items() if not isinstance(value, str)}
         features |= {"all_rows": p.rows, "columns": p.columns, "depth": p.depth, "taps": p.taps}
         features |= dict.fromkeys([p.method], 1) | {"tasks": tasks * p.batches}
         return Candidate(

@@ -31,6 +31,11 @@ from tilewright.target import InstructionSet
 _LEAST_SHARED_INSTRUCTIONS = 2000
 # A vector may reach past the end of a register buffer, with those lanes unused.
 _REGISTER_SLACK = 64
+_DOT_FEATURES = {
+    "AVX512VNNI": "+avx512vnni,+fast-dpwssd",
+    "AVXVNNI": "+avxvnni,+fast-dpwssd",
+    "ASIMDDP": "+dotprod",
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Stage:
     tasks: Index
     grain: int
     scratch_bytes: Index
+    features: tuple[str, ...]  # that it needs beyond its instruction set
 
 
 def write_kernel(function: Function, isa: InstructionSet) -> tuple[str, list[Stage]]:
@@ -55,7 +61,8 @@ def write_kernel(function: Function, isa: InstructionSet) -> tuple[str, list[Sta
         entry = f"stage{number}"
         with module.function(entry, ["ptr", "i64", "i64", "ptr", "ptr"]) as w:
             stages.append(_StageWriter(w, isa, stmt).write(entry))
-    return module.text("+avx512vnni,+fast-dpwssd" * isa.has_vnni), stages
+    uses_dots = any(stage.features for stage in stages)
+    return module.text(_DOT_FEATURES[isa.dot_products] if uses_dots else ""), stages
 
 
 def _operands(body: Body) -> tuple[list[Buffer], list[Symbol]]:
@@ -102,7 +109,11 @@ class _StageWriter:
                 self._body(stmt.body)
         else:
             self._body((stmt,))
-        return Stage(entry, tuple(buffers), tuple(sizes), tasks, grain, self.scratch_bytes)
+        dots = values.isa.dot_products
+        features = (dots,) if dots and values.has_dot_products else ()
+        return Stage(
+            entry, tuple(buffers), tuple(sizes), tasks, grain, self.scratch_bytes, features
+        )
 
     def _body(self, body: Body) -> None:
         w, values = self.w, self.values

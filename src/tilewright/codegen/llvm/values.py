@@ -6,8 +6,8 @@ from tilewright import arith
 from tilewright.arith import Index, Opaque, Var
 from tilewright.arith.expr import Atom, Binary, terms_of
 from tilewright.codegen import maths
+from tilewright.codegen.llvm import arm, x86
 from tilewright.codegen.llvm import primitives as llvm
-from tilewright.codegen.llvm import x86
 from tilewright.codegen.llvm.writer import FunctionWriter, Value, integer, suffix, type_of, vector
 from tilewright.loop import expr as ex
 from tilewright.loop import narrow, primitives
@@ -29,6 +29,7 @@ class ValueWriter:
         self.width = 1
         self.mask: Value | None = None
         self.fault: tuple[Value, Value] | None = None
+        self.has_dot_products = False
         self._done: dict[Expr, Value] = {}
 
     def new_statement(self) -> None:
@@ -93,10 +94,42 @@ class ValueWriter:
         return done[root]
 
     def _missing_operands(self, node: Expr) -> list[Expr]:
+        if self._is_one_load(node):
+            return []
         return [x for x in node.operands if x not in self._done and x is not ex.TRUE]
+
+    def _is_one_load(self, node: Expr) -> bool:
+        """Whether it is a word whose bytes, and whose lanes, lie side by side in memory."""
+        if not isinstance(node, Apply) or node.op != "word":
+            return False
+        parts = [x for x in node.operands if isinstance(x, Load) and x.guard is ex.TRUE]
+        if len(parts) < len(node.operands) or len({x.buffer for x in parts}) > 1:
+            return False
+        is_run = all(x.offset - parts[0].offset == k for k, x in enumerate(parts))
+        return is_run and self._lane_step(parts[0].offset)[1] in (0, len(parts))
+
+    def _load_word(self, node: Apply) -> Value:
+        w, first, count = self.w, node.operands[0], len(node.operands)
+        assert isinstance(first, Load)
+        start, step = self._lane_step(first.offset)
+        lanes, pointer = self.width if step else 1, self.address(first.buffer, start)
+        zeros = Value("zeroinitializer", f"i{8 * count}", lanes)
+        text = f"load {zeros.type}, {pointer}, align 1"
+        if step and self.mask:
+            name = f"llvm.masked.load.{suffix(zeros)}.p0"
+            text = w.call_text(name, zeros.type, pointer, self.mask, zeros)
+        words = w.in_place(text, zeros.element, lanes, first.buffer not in self._written)
+        if count == 4:
+            return words
+        extend = "sext" if first.dtype == "int8" else "zext"
+        return w.regrouped(
+            w.convert(extend, w.regrouped(words, "i8", 2 * lanes), "i16"), "i32", lanes
+        )
 
     def _node(self, node: Expr) -> Value:
         if isinstance(node, Apply):
+            if self._is_one_load(node):
+                return self._load_word(node)
             return self._apply(node, [self.value(operand) for operand in node.operands])
         if isinstance(node, Load):
             return self._load(node)
@@ -111,13 +144,17 @@ class ValueWriter:
 
     def _apply(self, node: Apply, args: list[Value]) -> Value:
         w = self.w
-        if instruction := x86.write_instruction(w, self.isa, node, args):
+        self.has_dot_products |= node.op in primitives.DOTS
+        write = x86.write_instruction if self.isa.machine == "x86_64" else arm.write_instruction
+        if instruction := write(w, self.isa, node, args):
             return instruction
         if node.op == "exp2" and (args[0].lanes, self.isa.vector_bytes, node.dtype) == _ZMM:
             return self.value(maths.exp2_by_parts(*node.operands))
-        if node.op == "dot2":
-            return self.value(maths.dot2(*node.operands))
-        if node.op in maths.INLINE and node.dtype == "float32":
+        if node.op in primitives.DOTS:
+            return self.value(maths.dot(node.op, *node.operands))
+        if node.op == "word":
+            return self.value(maths.word(*node.operands))
+        if node.op in maths.INLINE and node.operands[0].dtype == "float32":
             return self.value(maths.INLINE[node.op](*node.operands))
         if node.op == "cast" and self._lacks_conversion(node.operands[0].dtype):
             return self.value(narrow.widen(node.operands[0]))

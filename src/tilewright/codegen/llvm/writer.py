@@ -171,6 +171,10 @@ class FunctionWriter:
             f"{op} {value} to {type_of(element, value.lanes)}", element, value.lanes, value
         )
 
+    def regrouped(self, value: Value, element: str, lanes: int) -> Value:
+        """The same bits, as other elements."""
+        return self.pure(f"bitcast {value} to {type_of(element, lanes)}", element, lanes, value)
+
     def advance(self, pointer: Value, element: str, count: Value | int) -> Value:
         if count == 0:
             return pointer

@@ -12,7 +12,7 @@ def write_instruction(
     w: FunctionWriter, isa: InstructionSet, node: Apply, args: list[Value]
 ) -> Value | None:
     op, lanes = node.op, max(arg.lanes for arg in args)
-    if isa.machine != "x86_64" or 4 * lanes > isa.vector_bytes:
+    if 4 * lanes > isa.vector_bytes:
         return None
     if op == "scale2" and lanes == 16:
         x, power = w.matched(*args)
@@ -27,12 +27,20 @@ def write_instruction(
         return w.intrinsic("fmuladd", x, y, w.in_place(fence, total.element, lanes))
     if op == "dot2" and lanes in _PAIR_PRODUCTS:
         *words, total = w.matched(*args)
-        halves = [
-            w.pure(f"bitcast {word} to <{2 * lanes} x i16>", "i16", 2 * lanes, word)
-            for word in words
-        ]
+        halves = [w.regrouped(word, "i16", 2 * lanes) for word in words]
         # With VNNI, LLVM makes one instruction of the two.
         return w.binary("add", total, _call(w, _PAIR_PRODUCTS[lanes], total, *halves))
+    if op == "dot4" and isa.has_vnni and lanes >= 4:
+        *words, total = w.matched(*args)
+        quarters = [w.regrouped(word, "i8", 4 * lanes) for word in words]
+        return _call(w, f"avx512.vpdpbusd.{32 * lanes}", total, total, *quarters)
+    if op == "to_byte" and lanes == 16:
+        x, zero = args[0], Value("zeroinitializer", "float", lanes)
+        positive = w.select(w.binary("fcmp ogt", x, zero), x, zero)
+        whole = Value("zeroinitializer", "i32", lanes)
+        # What is too large for 32 bits comes out as their greatest value.
+        whole = _call(w, "avx512.mask.cvtps2udq.512", whole, positive, whole, *_ALL_LANES_AS_USUAL)
+        return w.convert("trunc", w.intrinsic("umin", *w.matched(whole, integer(255, "i32"))), "i8")
     return None
 
 

@@ -17,6 +17,7 @@ from tilewright.ops.operator import Kind
 
 _LEAST_HANDED_BYTES, _MOST_WEIGHT_BYTES = 1 << 19, 1 << 19
 _MOST_STEM_CHANNELS = 4
+_CHAINED_TYPES = ("float32", "int32", "uint8")
 _POOLS = (window.max_pool, window.sum_pool, window.average_pool)
 
 
@@ -59,7 +60,11 @@ def _layers(group: Group) -> list[Call] | None:
     for call in layers:
         has_weights = call.op in (window.conv, matmul) and isinstance(call.args[1], Constant)
         is_flat = call.args[1].rank == 2 if call.op is matmul else call.rank == 4
-        if not (has_weights or call.op in _POOLS) or not is_flat or call.dtype != "float32":
+        if (
+            not (has_weights or call.op in _POOLS)
+            or not is_flat
+            or call.dtype not in _CHAINED_TYPES
+        ):
             return None
     return layers
 

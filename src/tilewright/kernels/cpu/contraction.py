@@ -14,6 +14,7 @@ from functools import partial
 
 from tilewright import arith
 from tilewright.arith import Index
+from tilewright.kernels.cpu.packing import pack
 from tilewright.kernels.cpu.product import LeftReader, Product, product_of
 from tilewright.kernels.cpu.tile import (
     TILED_TYPES,
@@ -26,7 +27,6 @@ from tilewright.kernels.cpu.tile import (
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
-from tilewright.loop.tensor import compute
 from tilewright.schedule.template import Hooks, Site, template
 from tilewright.schedule.tree import need
 
@@ -44,6 +44,7 @@ class Tiling:
     prefetch: bool
     copy_right: bool  # for a right operand that is not constant
     line: int = 0  # if it is set, every task has this many rows, whatever `tiles` says
+    dot: str = ""  # the primitive that multiplies words of bytes
 
     @property
     def width(self) -> int:
@@ -56,8 +57,10 @@ def contraction(b: Builder, site: Site, **parameters: int) -> None:
     tiling = Tiling(**parameters)  # type: ignore[arg-type]
     sizes = (tiling.width, tiling.rows, tiling.tiles, tiling.panels, tiling.chunk, tiling.unroll)
     need(min(sizes) >= 1, "sizes must be positive")
-    product = product_of(Hooks(site.blocks))
-    need(product.right_buffer.dtype in TILED_TYPES, f"the template takes {TILED_TYPES}")
+    product = product_of(Hooks(site.blocks), tiling.dot)
+    need(product.dtype in TILED_TYPES, f"the template takes {TILED_TYPES}")
+    is_narrow = product.right_buffer.dtype != product.dtype
+    need(has_constant_right(site, product) or not is_narrow, "narrow weights must be constant")
     is_even = tiling.chunk % tiling.unroll == 0 and product.depth % tiling.unroll == 0
     need(is_even, "the unrolling must divide the chunk and the depth")
     need(product.rows % (tiling.line or 1) == 0, "a line must divide the rows")
@@ -96,25 +99,13 @@ class _Chunk:
 class _Writer:
     def __init__(self, b: Builder, site: Site, product: Product, tiling: Tiling) -> None:
         self.b, self.product, self.tiling = b, product, tiling
-        self.dtype = product.right_buffer.dtype
+        self.dtype = product.dtype
         self.size = tiling.line or tiling.tiles * tiling.rows
         self.block_rows = arith.minimum(self.size, product.rows)
         self.panels = arith.ceildiv(product.columns, tiling.width)
         self.chunks = arith.maximum(arith.ceildiv(product.depth, tiling.chunk), 1)
-        self.packed = self._pack(site) if has_constant_right(site, product) else None
-
-    def _pack(self, site: Site) -> Buffer:
-        """The weights in the order that the kernel reads them, padded with zeros."""
-        p, t = self.product, self.tiling
-
-        def element(batch: Index, panel: Index, chunk: Index, *rest: Index) -> Expr:
-            k, column = chunk * t.chunk + rest[-2], panel * t.width + rest[-1]
-            return p.right(
-                batch, rest[:-2], k, column, ex.below(k, p.depth) & ex.below(column, p.columns)
-            )
-
-        shape = [p.batches, self.panels, self.chunks, *p.taps, t.chunk, t.width]
-        return site.pack(compute("packed", shape, element))
+        is_packed = has_constant_right(site, product)
+        self.packed = pack(site, product, tiling.width, tiling.chunk) if is_packed else None
 
     def write(self) -> None:
         b, p, t, size = self.b, self.product, self.tiling, self.size
@@ -143,7 +134,7 @@ class _Writer:
     ) -> Callable[[Sequence[Index], Index, Index], Expr]:
         b, p, t, packed = self.b, self.product, self.tiling, self.packed
         if packed is not None:
-            return lambda taps, k, column: packed[(batch, panel, chunk, *taps, k, column)]
+            return partial(packed.read, (batch, panel, chunk))
 
         def in_place(taps: Sequence[Index], k: Index, column: Index) -> Expr:
             at = chunk * t.chunk + k, panel * t.width + column
@@ -174,7 +165,8 @@ class _Writer:
         tile = RegisterTile(b, first, height, self._vectors(chunk.columns), t.lanes, self.dtype)
         is_first, is_last = ex.at_most(chunk.number, 0), ex.at_most(self.chunks - 1, chunk.number)
         with b.when(is_first):
-            tile.fill()
+            block, packed = (chunk.batch, chunk.panel, chunk.number), self.packed
+            tile.fill((lambda row, column: packed.first_sum(block, column)) if packed else None)
         if self.chunks != 1:
             with b.when(~is_first):
                 tile.fill(lambda row, column: chunk.partial[row, column])
@@ -185,7 +177,7 @@ class _Writer:
             self._prefetch(chunk, number, taps, turn)
             for k in (turn * t.unroll + step for step in range(t.unroll)):
                 left = partial(chunk.left, taps, chunk.number * t.chunk + k)
-                tile.add_product(left, partial(chunk.right, taps, k))
+                tile.add_product(left, partial(chunk.right, taps, k), t.dot)
         with b.when(is_last):
             for row, column, total in tile.results(chunk.columns):
                 at = p.position(chunk.batch, chunk.first_row + row, chunk.panel * t.width + column)
@@ -199,6 +191,6 @@ class _Writer:
         t, packed = self.tiling, self.packed
         if packed is not None and t.prefetch:
             tiles = arith.ceildiv(self.block_rows, t.rows)
-            start = prefetch_start(packed, (chunk.batch, chunk.panel, chunk.number), tiles)
+            start = prefetch_start(packed.buffer, (chunk.batch, chunk.panel, chunk.number), tiles)
             turns = arith.ravel((tile, *taps, turn), (1, *self.product.taps, t.chunk // t.unroll))
-            prefetch_share(self.b, packed, start, turns, t.width * t.unroll, tiles)
+            prefetch_share(self.b, packed.buffer, start, turns, packed.per_step * t.unroll, tiles)

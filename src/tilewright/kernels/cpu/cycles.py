@@ -25,6 +25,7 @@ _TILE_CYCLES, _TASK_CYCLES = 20, 150
 # Rows that are not evenly spaced each need a general register for their address.
 MOST_ROWS, _MOST_ADDRESSED_ROWS, MOST_SYMBOLIC_ROWS = 14, 8, 8
 _SHORT_ROWS = 32
+_WIDENING = 0.5  # cycles for a vector of narrow weights
 # For each point of a patch and each vector of channels.
 _TRANSFORM_CYCLES = 3.5
 # Scaling costs this many instructions for a row, a vector of its depth, and a vector of results.
@@ -51,10 +52,12 @@ class Problem:
     layers: int  # of the copy that a convolution makes, for taps of depth or phases of a stride
     points: int = 1  # of a transformed patch
     method: str = "plain"
+    dot: str = ""
+    narrow_bytes: float = 0  # of a word of weights, if that is not `itemsize`
 
     @property
-    def weight_bytes(self) -> int:
-        return 2 if self.method == "int16" else self.itemsize
+    def weight_bytes(self) -> float:
+        return 2 if self.method == "int16" else self.narrow_bytes or self.itemsize
 
 
 def describe(product: Product, is_right_constant: bool) -> Problem:
@@ -77,7 +80,7 @@ def describe(product: Product, is_right_constant: bool) -> Problem:
         columns,
         depth,
         taps,
-        primitives.itemsize(product.right_buffer.dtype),
+        primitives.itemsize(product.dtype),
         most_rows if has_fixed_rows else MOST_SYMBOLIC_ROWS,
         has_fixed_rows,
         not has_fixed_rows and arith.evaluate(product.rows, lambda _: 1) < _SHORT_ROWS,
@@ -88,6 +91,8 @@ def describe(product: Product, is_right_constant: bool) -> Problem:
         isinstance(right, ex.Load) and is_contiguous(right, column),
         line * product.taps[-2:][0] if taps > 1 else 0,
         math.prod(product.taps[:-2]),
+        dot=product.dot.primitive,
+        narrow_bytes=product.dot.terms * primitives.bits(product.right_buffer.dtype) / 8,
     )
 
 
@@ -118,6 +123,7 @@ def arithmetic(
         is_streamed = p.depth * p.taps * w * lanes > 4096
         stream = w * lanes * p.weight_bytes / _L2_RATE * is_streamed
         multiplies = h * w / rate / gain(p.method, target)
+        multiplies += w * _WIDENING * (p.narrow_bytes < p.itemsize)
         step = max(multiplies, loads * (h + w) / _LOADS_PER_CYCLE, chained * _FMA_LATENCY, stream)
         work = p.depth * p.taps * (step + 0.06 * loads * (h + w))
         return work + ending * h * w + _TILE_CYCLES if h * w else 0
@@ -149,7 +155,7 @@ def tiling_cycles(p: Problem, t: Tiling | Blocking, target: Target) -> float:
         gathering = p.taps * (4 + p.depth * (2 / t.lanes if p.is_left_contiguous else 2))
         per_row = chunks * _scaling(p, t.chunk, t.lanes, target) + gathering * p.copies_left
         per_row += (chunks - 1) * columns / t.lanes * (2 + _RESULT_SCALING)
-        whole, one, copied = whole + per_row * p.rows * runs * p.batches, one + per_row * rows, 0
+        whole, one, copied = whole + per_row * p.rows * runs * p.batches, one + per_row * rows, 0.0
         # Nothing has prefetched a thread's first block of weights, and its chunk is long.
         whole += target.threads * t.chunk * t.width * p.weight_bytes / _L3_RATE
     else:

@@ -12,7 +12,7 @@ from tilewright.kernels.cpu.elementwise import schedule_elementwise
 from tilewright.kernels.cpu.inlining import has_small_groups, inline_producers, is_tiled, readers
 from tilewright.kernels.cpu.lines import Layer, with_chains
 from tilewright.kernels.cpu.loop_tiles import LOOPS, tile_loops
-from tilewright.kernels.cpu.product import product_of
+from tilewright.kernels.cpu.product import has_bytes, product_for
 from tilewright.kernels.cpu.reductions import spans_groups, unrolled_axis
 from tilewright.kernels.cpu.tiling import TEMPLATES, choose_plan
 from tilewright.loop import expr as ex
@@ -23,6 +23,7 @@ from tilewright.loop.stmt import Block, Function
 from tilewright.loop.tensor import stages
 from tilewright.ops.attention import Attention
 from tilewright.ops.matmul import MatrixProduct
+from tilewright.ops.window import Convolution, Pooling
 from tilewright.schedule import Schedule
 from tilewright.schedule.template import Hooks, Site, is_epilogue
 from tilewright.target import Target
@@ -89,7 +90,8 @@ def _handed_on(schedule: Schedule) -> list[Buffer]:
 
 
 def _lanes(block: Block, target: Target) -> int:
-    return target.lanes(max(4, primitives.itemsize(block.buffer.dtype)))
+    is_byte_pool = isinstance(block.tag, Pooling) and block.buffer.dtype == "uint8"
+    return target.lanes(max(1 if is_byte_pool else 4, primitives.itemsize(block.buffer.dtype)))
 
 
 def _epilogue(schedule: Schedule, anchor: Block) -> list[str]:
@@ -108,11 +110,17 @@ def _load_hooks(schedule: Schedule, anchor: Block, taken: set[str]) -> list[str]
         and block.name not in taken
         and block.buffer not in schedule.function.outputs
         and readers(schedule, block) == [anchor]
-        and arithmetic_cost(block.value) <= _MOST_LOAD_HOOK_COST
+        and (arithmetic_cost(block.value) <= _MOST_LOAD_HOOK_COST or _is_stem_input(block, anchor))
         and all(read.guard is ex.TRUE for read in block.reads)
         and not _is_scattered_left(block, anchor)
     ]
     return [block.name for block in candidates]
+
+
+def _is_stem_input(block: Block, anchor: Block) -> bool:
+    """An image is best quantised as its few planes are gathered into words."""
+    is_thin = isinstance(anchor.tag, Convolution) and arith.estimate(block.buffer.shape[-1]) <= 4
+    return is_thin and has_bytes(anchor)
 
 
 def _is_scattered_left(block: Block, anchor: Block) -> bool:
@@ -123,7 +131,7 @@ def _is_scattered_left(block: Block, anchor: Block) -> bool:
 
 def _contraction(schedule: Schedule, names: list[str], target: Target) -> Layer:
     site = Site(schedule.function, [schedule.block(name) for name in names])
-    plan = choose_plan(site, product_of(Hooks(site.blocks)), target)
+    plan = choose_plan(site, product_for(Hooks(site.blocks), target), target)
     return Layer(TEMPLATES[type(plan)], names, asdict(plan))
 
 

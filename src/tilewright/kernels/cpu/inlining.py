@@ -14,7 +14,7 @@ from tilewright.ops.window import Convolution
 from tilewright.schedule import Schedule
 
 # A step this cheap is recomputed a few times rather than stored and loaded.
-_CHEAP_COST, _CHEAP_REPEATS = 2, 3
+_CHEAP_COST, _CHEAP_REPEATS, _WIDENING_COST = 2, 3, 3
 _SMALL_GROUPS = (2, 4, 8)
 
 
@@ -62,4 +62,7 @@ def _is_worth_inlining(block: Block, users: list[Block]) -> bool:
         return True
     is_simple = all(is_contiguous(block.value, axis) for axis in moving(block.axes)[-1:])
     cost = arithmetic_cost(block.value)
+    # Widening bytes again is cheaper than reading four times as much.
+    if cost <= _WIDENING_COST and {x.dtype for x in block.reads} == {"uint8"}:
+        return is_simple
     return is_simple and (cost == 0 or (cost <= _CHEAP_COST and repeats <= _CHEAP_REPEATS))

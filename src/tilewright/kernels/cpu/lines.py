@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright import arith
 from tilewright.kernels.cpu.chain import data_of, downward
-from tilewright.kernels.cpu.product import product_of
+from tilewright.kernels.cpu.product import product_for
 from tilewright.kernels.cpu.tiling import plan_for_lines
 from tilewright.schedule import Schedule
 from tilewright.schedule.template import Hooks, Site
@@ -111,4 +111,4 @@ def _for_lines(
         pixels = arith.estimate(arith.product(hooks.anchor.buffer.shape[:-1]))
         time = terms / pixels * length / target.lanes()
         return {**layer.parameters, "column_blocks": 1}, time, time
-    return plan_for_lines(site, product_of(hooks), layer.parameters, length, target)
+    return plan_for_lines(site, product_for(hooks, target), layer.parameters, length, target)

@@ -1,22 +1,27 @@
 """Matrix products and convolutions in one form: batches of rows times columns.
 
 A convolution's rows are its output pixels, its columns are a group's output channels, and it sums
-over the taps of its window as well as over `depth`, the group's input channels.
+over the taps of its window as well as over `depth`, the group's input channels. Depth counts
+words, each of which holds several `elements` if they are bytes.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tilewright import arith
 from tilewright.arith import Index, Var
 from tilewright.kernels.cpu.access import is_contiguous
 from tilewright.kernels.cpu.strip import Strip
+from tilewright.kernels.cpu.words import Dot, best_dot, dot_named
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
+from tilewright.loop.stmt import Block
 from tilewright.ops.matmul import MatrixProduct
 from tilewright.ops.window import Convolution, Slide
 from tilewright.schedule.template import Hooks
-from tilewright.schedule.tree import ScheduleError
+from tilewright.schedule.tree import ScheduleError, need
+from tilewright.target import Target
 
 # Gives the left operand at a tap, a depth and a row of a block.
 LeftReader = Callable[[Sequence[Index], Index, Index], Expr]
@@ -26,18 +31,22 @@ class Product:
     batches: Index
     rows: Index
     columns: Index
-    depth: Index
+    elements: Index
     taps: tuple[int, ...] = ()
     right_buffer: Buffer
     # Whether one packed copy of the right operand for each batch holds no duplicates.
     is_right_distinct = True
 
-    def __init__(self, hooks: Hooks) -> None:
-        self.hooks = hooks
+    def __init__(self, hooks: Hooks, dot: Dot) -> None:
+        self.hooks, self.dot, self.dtype = hooks, dot, hooks.anchor.buffer.dtype
+
+    @property
+    def depth(self) -> Index:
+        return arith.ceildiv(self.elements, self.dot.terms)
 
     def left(self, batch: Index, row: Index, k: Index) -> Expr:
-        """The left operand, if there is no window."""
-        return self.left_at_tap(batch, row, None, k, ex.TRUE)
+        """A word of the left operand, if there is no window."""
+        return self.dot.left_word(partial(self.left_at_tap, batch, row, None), k, self.elements)
 
     def left_at_tap(
         self, batch: Index, row: Index, taps: Sequence[Index] | None, k: Index, guard: Expr
@@ -55,15 +64,16 @@ class Product:
 
     def left_sample(self) -> tuple[Expr, Var, Var]:
         """The left operand at a general row and depth, for judging how it lies in memory."""
-        row, k = Var("row", self.rows), Var("k", self.depth)
-        return self.left(Var("batch", self.batches).index, row.index, k.index), row, k
+        row, k = Var("row", self.rows), Var("k", self.elements)
+        batch = Var("batch", self.batches).index
+        return self.left_at_tap(batch, row.index, None, k.index, ex.TRUE), row, k
 
     @property
     def copies_left(self) -> bool:
         """Whether a task must first copy its rows of the left operand, to read them quickly."""
         value, _, k = self.left_sample()
         is_plain = isinstance(value, ex.Load) and value.guard is ex.TRUE
-        return not (is_plain and is_contiguous(value, k))
+        return not (is_plain and is_contiguous(value, k) and self.dot.is_in_memory(self.elements))
 
     def left_block(
         self, b: Builder, batch: Index, first: Index, count: Index, most: Index, lanes: int
@@ -71,18 +81,18 @@ class Product:
         """Prepares `count` rows from `first`. No block has more than `most` rows."""
         if not self.copies_left:
             return lambda taps, k, row: self.left(batch, first + row, k)
-        copy = b.allocate("left", [most, self.depth], self.hooks.anchor.buffer.dtype, "thread")
+        copy = b.allocate("left", [most, self.depth], self.dtype, "thread")
         with b.loop("row", count) as row:
-            for k, _ in b.vectors("k", self.depth, lanes):
+            for k in self.dot.positions(b, self.elements, lanes):
                 b.store(copy, (row, k), self.left(batch, first + row, k))
         return lambda taps, k, row: copy[row, k]
 
 
 class _Matrices(Product):
-    def __init__(self, hooks: Hooks, tag: MatrixProduct) -> None:
-        super().__init__(hooks)
+    def __init__(self, hooks: Hooks, tag: MatrixProduct, dot: Dot) -> None:
+        super().__init__(hooks, dot)
         *leading, self.columns = hooks.anchor.buffer.shape
-        self._tag, self.right_buffer, self.depth = tag, tag.right, tag.right_shape[0]
+        self._tag, self.right_buffer, self.elements = tag, tag.right, tag.right_shape[0]
         # Batch axes over which the right operand does not change are just more rows.
         changing = [1] * (len(leading) - len(tag.right.shape) + 1) + list(tag.right.shape[:-2])
         split = max((axis + 1 for axis, size in enumerate(changing) if size != 1), default=0)
@@ -111,11 +121,11 @@ class _Matrices(Product):
 
 
 class _Pixels(Product):
-    def __init__(self, hooks: Hooks, tag: Convolution) -> None:
-        super().__init__(hooks)
+    def __init__(self, hooks: Hooks, tag: Convolution, dot: Dot) -> None:
+        super().__init__(hooks, dot)
         self._tag, self.right_buffer = tag, tag.weights
         *self._pixel_shape, channels = hooks.anchor.buffer.shape
-        self.batches, self.columns, self.depth = (
+        self.batches, self.columns, self.elements = (
             tag.groups,
             channels // tag.groups,
             tag.weights.shape[-2],
@@ -137,7 +147,7 @@ class _Pixels(Product):
             source = [at + slide.before for at, slide in zip(source, window, strict=True)]
         elif not self._is_pointwise:
             guard &= ex.all_of(map(ex.within, source, data.shape[1:]))
-        return self.hooks.load(data, (image, *source, batch * self.depth + k), guard)
+        return self.hooks.load(data, (image, *source, batch * self.elements + k), guard)
 
     def right(
         self, batch: Index, taps: Sequence[Index], k: Index, column: Index, guard: Expr
@@ -154,14 +164,24 @@ class _Pixels(Product):
         if self._is_pointwise:
             return super().left_block(b, batch, first, count, most, lanes)
         value, _, k = self.left_sample()
-        strip = Strip(self.hooks, self._tag, is_planar=not is_contiguous(value, k))
-        return strip.copy(b, batch * self.depth, first, count, most, lanes)
+        strip = Strip(self.hooks, self._tag, self.dot, is_planar=not is_contiguous(value, k))
+        return strip.copy(b, batch * self.elements, first, count, most, lanes)
 
 
-def product_of(hooks: Hooks) -> Product:
-    tag = hooks.anchor.tag
+def has_bytes(anchor: Block) -> bool:
+    """Whether a product is one of bytes, with wider sums."""
+    return anchor.buffer.dtype == "int32" and any(x.dtype == "int8" for x in anchor.reads)
+
+
+def product_for(hooks: Hooks, target: Target) -> Product:
+    return product_of(hooks, best_dot(target) if has_bytes(hooks.anchor) else "")
+
+
+def product_of(hooks: Hooks, primitive: str = "") -> Product:
+    tag, dot = hooks.anchor.tag, dot_named(primitive)
+    need(bool(primitive) == has_bytes(hooks.anchor), "bytes, and only they, take a dot product")
     if isinstance(tag, MatrixProduct):
-        return _Matrices(hooks, tag)
+        return _Matrices(hooks, tag, dot)
     if isinstance(tag, Convolution):
-        return _Pixels(hooks, tag)
+        return _Pixels(hooks, tag, dot)
     raise ScheduleError(f"{hooks.anchor.name} is not a matrix product or channels-last convolution")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright import arith
 from tilewright.arith import Index
+from tilewright.kernels.cpu.words import Dot
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
@@ -22,8 +23,8 @@ _ALIASING_STRIDE = 256
 class Strip:
     """With `is_planar`, each channel is kept apart, which suits input that is channels-first."""
 
-    def __init__(self, hooks: Hooks, conv: Convolution, is_planar: bool) -> None:
-        self._hooks, self._conv = hooks, conv
+    def __init__(self, hooks: Hooks, conv: Convolution, dot: Dot, is_planar: bool) -> None:
+        self._hooks, self._conv, self._dot = hooks, conv, dot
         self._is_planar = is_planar and len(conv.window) > 1
         self._deep, self._window = conv.window[:-2], conv.window[-2:]
         shape = hooks.anchor.buffer.shape
@@ -32,6 +33,7 @@ class Strip:
             shape[1 + len(self._deep) : -1],
         )
         self._images, self._channels = arith.product(self._planes), conv.weights.shape[-2]
+        self._words = arith.ceildiv(self._channels, dot.terms)
         self._padded = [
             (count - 1) * slide.stride + slide.span
             for count, slide in zip(self._positions, self._window, strict=True)
@@ -58,10 +60,10 @@ class Strip:
     ) -> Callable[[Sequence[Index], Index, Index], Expr]:
         """Copies what `count` pixels from `first` need, and returns the reader of that copy."""
         window, layers = self._window, [slide.taps for slide in self._deep]
-        spare = lanes if self._channels % _ALIASING_STRIDE == 0 and not self._is_planar else 0
+        spare = lanes if self._words % _ALIASING_STRIDE == 0 and not self._is_planar else 0
         shape = [*layers, self._most_lines(most), *self._padded[1:]]
-        shape = list(self._place(shape, self._channels + spare))
-        strip = b.allocate("strip", shape, self._conv.data.dtype, "thread")
+        shape = list(self._place(shape, self._words + spare))
+        strip = b.allocate("strip", shape, self._hooks.anchor.buffer.dtype, "thread")
         top = self._top(first // self._line)
         lines = self._top((first + count - 1) // self._line) + window[0].span - top
         looped = [] if self._is_planar else self._padded[1:]
@@ -97,8 +99,8 @@ class Strip:
         source: Sequence[Index] | None,
         channel: Index,
     ) -> None:
-        for k, _ in b.vectors("channel", self._channels, lanes):
-            b.store(strip, (*pixel, k), self._element(source and (*source, channel + k)))
+        for k in self._dot.positions(b, self._channels, lanes):
+            b.store(strip, (*pixel, k), self._word(source, channel, k))
 
     def _write_planes(
         self,
@@ -112,12 +114,18 @@ class Strip:
         width = self._padded[-1]
         start = arith.minimum(self._conv.window[-1].before, width) if source else width
         end = arith.minimum(start + self._conv.data.shape[-2], width)
-        with b.loop("channel", self._channels) as k:
+        with b.loop("channel", self._words) as k:
             for low, high, is_data in ((0, start, False), (start, end, True), (end, width, False)):
                 for x, _ in b.vectors("x", high - low, lanes):
-                    at = (*source, x, channel + k) if source and is_data else None
-                    b.store(strip, (*pixel, k, low + x), self._element(at))
+                    at = (*source, x) if source and is_data else None
+                    b.store(strip, (*pixel, k, low + x), self._word(at, channel, k))
 
-    def _element(self, indices: Sequence[Index] | None) -> Expr:
+    def _word(self, pixel: Sequence[Index] | None, channel: Index, k: Index) -> Expr:
         data = self._conv.data
-        return self._hooks.load(data, indices) if indices else ex.const(0, data.dtype)
+
+        def element(at: Index, exists: Expr) -> Expr:
+            if pixel is None:
+                return ex.const(self._conv.fill, data.dtype)
+            return self._hooks.load(data, (*pixel, channel + at), exists)
+
+        return self._dot.left_word(element, k, self._channels)

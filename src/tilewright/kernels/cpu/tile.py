@@ -14,7 +14,7 @@ from tilewright.loop.tensor import combine
 
 LINE_BYTES = 64
 TILED_TYPES = ("float32", "float64", "int32")
-_NEAR_ELEMENTS = 2048
+_NEAR_BYTES = 8192
 
 # Gives a left operand by its row, or a right one by its column.
 Operand = Callable[[Index], Expr]
@@ -137,7 +137,8 @@ def prefetch_start(weights: Buffer, block: Sequence[Index], tiles: Index) -> Ind
     inner = weights.shape[len(block) :]
     size = arith.product(inner)
     # A lone tile uses the weights as fast as they come, so it looks only a little ahead.
-    ahead = arith.minimum(size, _NEAR_ELEMENTS + (tiles - 1) * size)
+    near = _NEAR_BYTES // primitives.itemsize(weights.dtype)
+    ahead = arith.minimum(size, near + (tiles - 1) * size)
     return weights.offset((*block, *[0] * len(inner))) + ahead
 
 

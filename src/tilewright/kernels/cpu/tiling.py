@@ -50,7 +50,7 @@ def algorithms(site: Site, product: Product, target: Target) -> list[tuple[Probl
         wanted = ["paired", "int16"] if target.precision == "fast" else ["paired"]
         methods += [method for method in wanted if cycles.gain(method, target) > 1]
     options = [(replace(direct, method=method), 0) for method in methods]
-    for side in SIDES if direct.has_fixed_depth else ():
+    for side in SIDES if direct.has_fixed_depth and not direct.dot else ():
         if suits_winograd(site, product.hooks.anchor.tag, side):
             patches = _patches(product, direct, side)
             nbytes = patches.points * patches.depth * patches.columns * patches.itemsize
@@ -129,7 +129,7 @@ def tile_shapes(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]]
     each, spare, most = 1, 1 if isa.has_fma else 2, _MOST_VECTORS
     if p.method == "paired" and pairing:
         each, spare, most = 2, 4, pairing.most_vectors
-    elif p.method == "int16" and not isa.has_vnni:
+    elif p.dot == "dot2" or (p.method == "int16" and not isa.has_vnni):
         spare = 2
     if p.rows == 1 and p.depth * p.columns * p.weight_bytes > 2 * target.l2_bytes:
         most = 2  # Memory feeds a lone row best in small, even steps.
@@ -180,7 +180,7 @@ def _tilings(p: Problem, target: Target) -> Iterator[Tiling]:
         unroll = unrolling(p, chunk, rows * vectors)
         copy_right = not p.is_right_contiguous or all_tiles > 3
         for order in _orders(p, rows * tiles, target):
-            yield Tiling(*cut, chunk, unroll, *order, copy_right)
+            yield Tiling(*cut, chunk, unroll, *order, copy_right, dot=p.dot)
 
 
 def _blockings(p: Problem, target: Target) -> Iterator[Blocking]:
@@ -233,5 +233,6 @@ def unrolling(p: Problem, chunk: int, totals: int) -> int:
         return 1
     if chunk == p.depth <= 4:
         return chunk
-    wanted = 1 if totals >= 20 else 2 if totals > 12 else 4
+    # Two weights of four bits share a load.
+    wanted = 1 if totals >= 20 and p.narrow_bytes >= 1 else 2 if totals > 12 else 4
     return math.gcd(wanted, chunk, p.depth)

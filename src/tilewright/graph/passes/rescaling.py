@@ -1,0 +1,129 @@
+"""Gathers the scales, biases, residuals, clips and rounding after a layer into one `rescale`."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.graph import build
+from tilewright.graph.dataflow import Graph
+from tilewright.graph.ir import Call, Constant, Node, is_call
+from tilewright.loop.evaluate import Array
+from tilewright.ops import elementwise as ew
+from tilewright.ops import quantized
+
+
+@dataclass(frozen=True)
+class Sum:
+    """`shift` plus each term times its factor, clipped."""
+
+    terms: tuple[Node, ...]
+    factors: tuple[Array, ...]
+    shift: Array
+    low: float = -math.inf
+    high: float = math.inf
+
+    @staticmethod
+    def of(term: Node, factor: Array | float = 1) -> "Sum":
+        return Sum((term,), (np.asarray(factor, np.float64),), np.zeros(()))
+
+    @property
+    def is_clipped(self) -> bool:
+        return (self.low, self.high) != (-math.inf, math.inf)
+
+    def __add__(self, other: "Sum") -> "Sum":
+        return Sum(self.terms + other.terms, self.factors + other.factors, self.shift + other.shift)
+
+    def mapped(self, gain: Array, shift: Array | float = 0) -> "Sum":
+        """If it is clipped, these must be numbers, and `gain` positive."""
+        moved = Sum(self.terms, tuple(x * gain for x in self.factors), self.shift * gain + shift)
+        if not self.is_clipped:
+            return moved
+        return replace(
+            moved, low=float(self.low * gain + shift), high=float(self.high * gain + shift)
+        )
+
+    def node(self, dtype: str = "float32") -> Node:
+        # A lone number would be written into the kernel, which no other layer could then share.
+        arrays = np.broadcast_arrays(*self.factors, self.shift)
+        *factors, shift = (Constant(x.astype(np.float32)) for x in arrays)
+        pairs = [x for pair in zip(self.terms, factors, strict=True) for x in pair]
+        low, high = self.low, self.high
+        if dtype == "uint8":
+            low, high = low if low >= 0.5 else -math.inf, high if high <= 254.5 else math.inf
+        return build.call(quantized.rescale, *pairs, shift, low=low, high=high, dtype=dtype)
+
+
+def merge_rescaling(graph: Graph) -> Graph:
+    uses = graph.use_counts()
+    sums: dict[Node, Sum] = {}
+
+    def rule(call: Call, args: list[Node]) -> Node:
+        found = [sums.get(arg) for arg in call.args]
+        if (
+            call.op is quantized.quantize
+            and found[0]
+            and (rounded := _rounded(call, found[0], args))
+        ):
+            return rounded
+        total = _extended(call, args, found) if call.dtype == "float32" else None
+        # Going on from a value that has other users would keep its wide sums in memory.
+        if total and uses[call] == 1:
+            sums[call] = total
+        return total.node() if total else build.recall(call, args)
+
+    return graph.rebuild(rule)
+
+
+def _known(node: Node) -> Array | None:
+    """A constant of a size that cannot overflow when it is moved between factors."""
+    if not isinstance(node, Constant) or node.array.size > max(node.array.shape, default=1):
+        return None
+    values = node.array.astype(np.float64)
+    return values if np.abs(values).max(initial=0) < 1e12 else None
+
+
+def _operand(node: Node) -> Sum:
+    if (value := _known(node)) is not None:
+        return Sum((), (), value)
+    if is_call(node, quantized.dequantize) and node.args[0].dtype in ("uint8", "int8"):
+        scale, zero = map(_known, node.args[1:])
+        if scale is not None and zero is not None:
+            return Sum((node.args[0],), (scale,), -zero * scale)
+    return Sum.of(node)
+
+
+def _extended(call: Call, args: list[Node], found: list[Sum | None]) -> Sum | None:
+    if call.op is quantized.rescale:
+        constants = [x.array.astype(np.float64) for x in args[1:] if isinstance(x, Constant)]
+        is_fresh = len(args) == 3 and len(constants) == 2
+        limits = call.attrs["low"], call.attrs["high"]
+        return Sum((args[0],), (constants[0],), constants[1], *limits) if is_fresh else None
+    parts = [_operand(x) for x in args] if call.op is ew.add else []
+    if parts and not any(found) and all(x.terms and x.terms[0].dtype != "float32" for x in parts):
+        return parts[0] + parts[1]
+    at = next((k for k, x in enumerate(found) if x and args[k].shape == call.shape), None)
+    if at is None or (total := found[at]) is None:
+        return None
+    if call.op is ew.add:
+        # The first term is the one whose layer this will be fused with.
+        return None if total.is_clipped else total + parts[1 - at]
+    value = np.zeros(()) if call.op is ew.relu else _known(args[-1 - at % 2]) if args[1:] else None
+    if value is None:
+        return None
+    if call.op is ew.multiply and not total.is_clipped:
+        return total.mapped(value)
+    if call.op in (ew.relu, ew.maximum) and value.size == 1 and value.item() <= total.high:
+        return replace(total, low=max(total.low, value.item()))
+    if call.op is ew.minimum and value.size == 1:
+        return replace(total, high=min(total.high, value.item()))
+    return None
+
+
+def _rounded(call: Call, total: Sum, args: list[Node]) -> Node | None:
+    scale, zero = map(_known, args[1:])
+    if scale is None or zero is None or scale.ndim or zero.ndim or not scale > 1e-20:
+        return None
+    if call.dtype != "uint8" or call.attrs["precision"] != "float32":
+        return None
+    return total.mapped(1 / scale, zero).node("uint8")
