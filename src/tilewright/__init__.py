@@ -6,10 +6,11 @@ from tilewright.errors import Error, TuningWarning
 from tilewright.runtime.model import Model, load
 
 if TYPE_CHECKING:
+    from tilewright.compression.model import compress
     from tilewright.pipeline import compile
     from tilewright.tuning.model import tune
 
-__all__ = ["Error", "Model", "TuningWarning", "compile", "load", "tune"]
+__all__ = ["Error", "Model", "TuningWarning", "compile", "compress", "load", "tune"]
 __version__ = "0.1.0"
 
 
@@ -19,6 +20,10 @@ def __getattr__(name: str) -> Any:
         from tilewright.pipeline import compile
 
         return compile
+    if name == "compress":
+        from tilewright.compression.model import compress
+
+        return compress
     if name == "tune":
         from tilewright.tuning.model import tune
 

@@ -14,6 +14,10 @@ from tilewright.codegen.llvm.objects import ObjectCompiler
 from tilewright.database import Database
 from tilewright.errors import Error
 from tilewright.graph.dataflow import Graph
+from tilewright.graph.ir import Function
+from tilewright.graph.module import IRModule, as_module
+from tilewright.graph.passes.expand import expand
+from tilewright.graph.passes.infer_types import infer_types
 from tilewright.graph.passes.optimize import optimize
 from tilewright.importers.onnx import import_onnx
 from tilewright.importers.onnx.inputs import Pins
@@ -45,8 +49,8 @@ def compile(
     """Compiles an ONNX or PyTorch model to native code.
 
     Args:
-        model: the path of an ONNX or .pt2 file, an `onnx.ModelProto`, a `torch.nn.Module` or a
-            `torch.export.ExportedProgram`.
+        model: the path of an ONNX or .pt2 file, an `onnx.ModelProto`, a `torch.nn.Module`, a
+            `torch.export.ExportedProgram`, or a graph whose weights are constants.
         example_inputs: the positional arguments with which a torch module is traced.
         example_kwargs: its keyword arguments.
         dynamic_shapes: which of their sizes may vary, as `torch.export.export` takes them.
@@ -60,14 +64,20 @@ def compile(
     """
     machine = parse_target(target, threads, precision)
     graph, nesting = read(model, (example_inputs, example_kwargs, dynamic_shapes), shapes)
+    return Model(with_nesting(build_tuned(graph, machine, database, progress), nesting), threads)
+
+
+def build_tuned(
+    graph: Graph, target: Target, database: str | os.PathLike[str] | None, track: Track = untracked
+) -> Program:
+    """From a graph as it was read."""
     if database is None:
-        program = build(optimize(graph), machine, progress)
-    else:
-        with Database(database, must_exist=True) as opened:
-            records = StoredRecords(opened, model_key(graph), machine)
-            program = build(optimize(graph), machine, progress, records)
-            records.report()
-    return Model(with_nesting(program, nesting), threads)
+        return build(optimize(graph), target, track)
+    with Database(database, must_exist=True) as opened:
+        records = StoredRecords(opened, model_key(graph), target)
+        program = build(optimize(graph), target, track, records)
+        records.report()
+    return program
 
 
 def read(model: Any, examples: Sequence[Any], shapes: Pins | None) -> tuple[Graph, Nesting | None]:
@@ -77,10 +87,14 @@ def read(model: Any, examples: Sequence[Any], shapes: Pins | None) -> tuple[Grap
 
         inputs, keywords, dynamic_shapes = examples
         return import_torch(model, inputs, keywords, dynamic_shapes, shapes)
+    if isinstance(model, IRModule | Function):
+        if shapes or any(option is not None for option in examples):
+            raise Error("a graph has its own types, so it takes no examples or shapes")
+        return expand(infer_types(as_module(model))), None
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise Error(
             f"cannot compile a {type(model).__name__}; give an ONNX file's path or ModelProto,"
-            " a torch module or ExportedProgram, or a .pt2 file's path"
+            " a torch module or ExportedProgram, a .pt2 file's path, or an IRModule"
         )
     if any(option is not None for option in examples):
         raise Error("examples and dynamic_shapes are for torch modules; ONNX takes `shapes`")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime.context import Array
-from tilewright.runtime.files import replacing
+from tilewright.runtime.files import write_arrays
 from tilewright.runtime.model import Model
 
 
@@ -68,15 +68,4 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
     is_single = path.suffix.lower() == ".npy"
     if is_single and len(arrays) != 1:
         raise Error(f"the model has the outputs {list(arrays)}; write them to an .npz file")
-    try:
-        with replacing(path) as file:
-            if is_single:
-                np.save(file, next(iter(arrays.values())))
-                return
-            # np.savez would take an output called "file" for its own argument.
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-    except OSError as error:
-        raise Error(f"{path}: cannot write the file: {error.strerror}") from None
+    write_arrays(path, arrays)

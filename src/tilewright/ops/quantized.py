@@ -13,7 +13,7 @@ from tilewright.ops.operator import Operator, operator, require, with_item
 from tilewright.ops.reduction import reduce_elements
 
 ROW_ZERO = 128
-_LEAST_SCALE = 2.0**-120
+LEAST_ROW_SCALE = 2.0**-120
 
 
 def _numbers(*inputs: Buffer) -> None:
@@ -109,7 +109,7 @@ def row_scales(x: Buffer, gains: Buffer) -> Tensor:
     peaks = reduce_elements("peak", x.shape, [len(x.shape) - 1], "max", size)
 
     def scale(*i: Index) -> Expr:
-        return apply("max", ex.bitcast(peaks[i], "float32") * (1 / 127), _LEAST_SCALE)
+        return apply("max", ex.bitcast(peaks[i], "float32") * (1 / 127), LEAST_ROW_SCALE)
 
     return compute("scale", peaks.shape, scale)
 

@@ -3,10 +3,15 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tilewright.errors import Error
 
 
 @contextmanager
@@ -27,3 +32,19 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """An .npz file, or an .npy file of the only array."""
+    try:
+        with replacing(path) as file:
+            if path.suffix.lower() == ".npy":
+                np.save(file, next(iter(arrays.values())))
+                return
+            # np.savez would take an array called "file" for its own argument.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+    except OSError as error:
+        raise Error(f"{path}: cannot write the file: {error.strerror}") from None

@@ -29,7 +29,8 @@ class Model:
         self._output_names = [spec.name for spec in self.outputs]
         self._idle: list[Context] = []
         # A model compiled for another processor can still be saved.
-        if _why_not_here(program) is None:
+        self.runs_here = _why_not_here(program) is None
+        if self.runs_here:
             self._code = system.load_code(program.kernels.code, program.kernels.imports)
             self._pool = shared_pool(program, self.threads)
 

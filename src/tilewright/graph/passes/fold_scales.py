@@ -3,8 +3,9 @@
 import numpy as np
 
 from tilewright.graph import build
-from tilewright.graph.dataflow import Graph
+from tilewright.graph.dataflow import Graph, credit
 from tilewright.graph.ir import Call, Constant, Node
+from tilewright.graph.layers import channel_axis, weight_axes
 from tilewright.ops.elementwise import add, multiply
 from tilewright.ops.matmul import matmul
 from tilewright.ops.window import conv
@@ -63,17 +64,13 @@ def _scaled(x: Node, scale: Constant, shared: set[Node]) -> Node | None:
         return None
     layer, bias = match
     data, weights = layer.args
-    is_outputs_first = layer.op is conv and not layer.attrs["channels_last"]
-    trailing = weights.rank - 1 if is_outputs_first else int(layer.attrs.get("transposed", False))
+    trailing = weights.rank - 1 - weight_axes(layer)[0]
     per_output = Constant(scale.array.reshape(-1, *[1] * trailing))
     scaled = build.recall(layer, [data, build.call(multiply, weights, per_output)])
+    credit([scaled], layer.source)
     return scaled if bias is None else build.call(add, scaled, build.call(multiply, bias, scale))
-
-
-def _channel_axis(layer: Call) -> int:
-    return 1 if layer.op is conv and not layer.attrs["channels_last"] else layer.rank - 1
 
 
 def _is_per_channel(constant: Constant, layer: Call) -> bool:
     sizes = enumerate(constant.shape, layer.rank - constant.rank)
-    return all(size == 1 or axis == _channel_axis(layer) for axis, size in sizes)
+    return all(size == 1 or axis == channel_axis(layer) for axis, size in sizes)

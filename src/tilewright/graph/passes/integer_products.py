@@ -13,6 +13,7 @@ from tilewright.graph.dataflow import Graph
 from tilewright.graph.folding import fold, is_narrow_weight
 from tilewright.graph.ir import Call, Constant, Node, is_call
 from tilewright.graph.kernel import is_number
+from tilewright.graph.layers import channel_shape, weight_axes
 from tilewright.graph.narrow_weights import NarrowWeights, along_one_axis, narrow_weights
 from tilewright.graph.passes.rescaling import Sum
 from tilewright.loop.evaluate import Array
@@ -116,17 +117,16 @@ def _looked_up(call: Call, table: Node, positions: Node) -> Node | None:
     return build.recall(table, parts, **changes)
 
 
-def _output_axis(layer: Call) -> int:
-    """That of the weights."""
-    is_first = (
-        not layer.attrs["channels_last"] if layer.op is conv else layer.attrs.get("transposed")
-    )
-    return 0 if is_first else layer.args[1].rank - 1
-
-
 def _per_channel(values: Array, layer: Call) -> Array:
-    is_first = layer.op is conv and not layer.attrs["channels_last"]
-    return values.reshape(-1, *[1] * (layer.rank - 2) * is_first)
+    return values.reshape(channel_shape(layer))
+
+
+def suits_bytes(layer: Call) -> bool:
+    """Whether sums fit in int32, and each group has enough columns to fill most of a vector."""
+    weights, groups = layer.args[1], layer.attrs.get("groups", 1)
+    outputs, size = map(arith.estimate, (weights.shape[weight_axes(layer)[0]], weights.type.size))
+    is_wide = groups == 1 or outputs // groups >= _NARROWEST_GROUP
+    return bool(is_wide and 1 < size <= outputs * _MOST_TERMS)
 
 
 def _is_by_rows(parameter: Node, layer: Call) -> bool:
@@ -149,7 +149,7 @@ def _layer(layer: Call, data: Node, weights: Node) -> Node | None:
         return None
     if layer.op is matmul and narrow.block:
         return _with_narrow_weights(layer, data, narrow)
-    scales = along_one_axis(narrow.scales, _output_axis(layer))
+    scales = along_one_axis(narrow.scales, weight_axes(layer)[0])
     if scales is None:
         return None
     factors, centred = _per_channel(scales.astype(np.float64), layer), narrow.centred
@@ -184,11 +184,9 @@ def _integer_layer(layer: Call, data: Node, weights: Node) -> Node | None:
 
 def _byte_product(layer: Call, left: _Bytes, weights: Array) -> Node | None:
     """The exact int32 sums of `left`, less its zero point, times `weights`."""
-    axis, groups = _output_axis(layer), layer.attrs.get("groups", 1)
+    axis, groups = weight_axes(layer)[0], layer.attrs.get("groups", 1)
     outputs, others = weights.shape[axis], tuple(k for k in range(weights.ndim) if k != axis)
-    if not 1 < weights.size <= outputs * _MOST_TERMS:
-        return None
-    if groups > 1 and outputs // groups < _NARROWEST_GROUP:
+    if not suits_bytes(layer):
         return None
     changes = {}
     if any(slide.before != 0 or slide.after != 0 for slide in layer.attrs.get("window", ())):

@@ -121,7 +121,7 @@ def _in_order(value: _Value, order: Order) -> Node:
 def _reshaped(value: _Value, call: Call) -> _Value | None:
     """The reshape done on the stored tensor, if the axes that it merges are neighbours there."""
     old_shape = call.args[0].shape
-    runs = _matching_runs(old_shape, call.shape) if value.is_permuted else None
+    runs = matching_runs(old_shape, call.shape) if value.is_permuted else None
     if runs is None:
         return None
     stored = [axis for axis in value.order if old_shape[axis] != 1]
@@ -140,7 +140,7 @@ def _reshaped(value: _Value, call: Call) -> _Value | None:
     return _Value(build.reshape(sorted_runs, [call.shape[axis] for axis in order]), order)
 
 
-def _matching_runs(
+def matching_runs(
     old: Sequence[Index], new: Sequence[Index]
 ) -> list[tuple[list[int], list[int]]] | None:
     """Cuts both shapes, without their sizes of 1, into runs of axes with equal products."""

@@ -1,0 +1,144 @@
+"""Decides how each layer is quantised, from what the data makes of its tensors."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright import arith
+from tilewright.compression import statistics
+from tilewright.compression.calibration import choose_range
+from tilewright.compression.layers import by_name, groups_of, is_layer, is_table, weights_of
+from tilewright.compression.samples import Feed
+from tilewright.errors import Error
+from tilewright.graph.dataflow import Graph
+from tilewright.graph.ir import Call, Constant, Node, is_call
+from tilewright.graph.layers import channel_axis
+from tilewright.graph.passes.integer_products import suits_bytes
+from tilewright.ops.elementwise import add
+from tilewright.ops.matmul import matmul
+from tilewright.ops.window import conv
+from tilewright.target import Target
+
+FLOAT, STATIC, TOKENS = "float32", "int8", "int8-tokens"
+WEIGHTS8, WEIGHTS4 = "int8-weights", "int4-weights"
+SCHEMES = (STATIC, WEIGHTS8, WEIGHTS4)
+# What the guard raises each precision to.
+HIGHER = {STATIC: FLOAT, TOKENS: FLOAT, WEIGHTS8: FLOAT, WEIGHTS4: WEIGHTS8}
+
+_SMOOTHING, _MOST_GAIN = 0.5, 100
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`gains` multiply each input channel before it is rounded. `means` correct the bias."""
+
+    precision: str
+    input_range: tuple[float, float] | None = None
+    output_range: tuple[float, float] | None = None
+    gains: list[float] | None = None
+    means: list[float] | None = None
+
+
+Settings = dict[str, Setting]
+
+
+@dataclass(frozen=True)
+class Quantizing:
+    scheme: str = STATIC
+    calibration: str = "mse"
+    per_token: bool = True
+
+
+def _precision(call: Call, options: Quantizing) -> str:
+    if call.op is not matmul and options.scheme != STATIC:
+        return WEIGHTS8
+    if options.scheme != STATIC:
+        return options.scheme
+    # Depthwise layers are both faster and more exact on floats.
+    if is_table(call) or (groups_of(call) > 1 and not suits_bytes(call)):
+        return WEIGHTS8
+    return TOKENS if call.op is matmul and options.per_token else STATIC
+
+
+def shortcuts(graph: Graph) -> dict[str, Node]:
+    """Where two layers' results are added, the lighter layer's waits in memory. By its name."""
+    uses, found = graph.use_counts(), {}
+
+    def layer_of(x: Node) -> Call | None:
+        while is_call(x, add) and uses[x] == 1 and isinstance(x.args[1], Constant):
+            x = x.args[0]
+        return x if isinstance(x, Call) and x.op is not add and uses[x] == 1 else None
+
+    for call in graph.calls():
+        sides = {layer_of(x): x for x in call.args} if call.op is add else {}
+        layers = [x for x in sides if x and x.op is conv and x.shape == call.shape]
+        if len(layers) == 2:
+            lighter = min(layers[::-1], key=lambda x: arith.estimate(x.args[1].type.size))
+            found[str(lighter.source)] = sides[lighter]
+    return found
+
+
+def calibrate(
+    graph: Graph,
+    feeds: Iterable[Feed],
+    target: Target,
+    options: Quantizing,
+    is_chosen: Callable[[Call], bool],
+) -> Settings:
+    calls = [x for x in graph.calls() if (is_layer(x) or is_table(x)) and is_chosen(x)]
+    precisions = {call: _precision(call, options) for call in calls}
+    waiting: dict[str, Node | None] = defaultdict(lambda: None, shortcuts(graph))
+    tensors = {x.args[0]: channel_axis(x) for x in calls if is_layer(x)}
+    for call, precision in precisions.items():
+        if precision == STATIC and (result := waiting[str(call.source)]):
+            tensors[result] = channel_axis(call)
+    found = statistics.gather(graph, tensors, feeds, target) if tensors else {}
+    ranges = {x: choose_range(each, options.calibration) for x, each in found.items()}
+    settings = {}
+    for call, precision in precisions.items():
+        name, data = str(call.source), call.args[0]
+        if is_table(call):
+            settings[name] = Setting(precision)
+            continue
+        result, is_static = waiting[name], precision == STATIC
+        settings[name] = Setting(
+            precision,
+            input_range=ranges[data] if is_static else None,
+            output_range=ranges[result] if is_static and result else None,
+            gains=_smoothing(found[data], call) if precision == TOKENS else None,
+            means=found[data].means.tolist() if tensors[data] == channel_axis(call) else None,
+        )
+    return settings
+
+
+def parse_settings(content: Any, graph: Graph) -> Settings:
+    """From a plan, which a user may have edited."""
+    calls, settings = by_name(graph), {}
+    for name, fields in content.items():
+        ranges = {k: tuple(map(float, x)) for k, x in fields.items() if x and k.endswith("_range")}
+        own, call = Setting(**fields | ranges), calls[name]
+        is_sound = own.precision in (FLOAT, WEIGHTS8) or (
+            is_layer(call) and own.precision in HIGHER
+        )
+        is_sound &= own.precision not in (TOKENS, WEIGHTS4) or call.op is matmul
+        is_sound &= (own.precision, None) not in ((STATIC, own.input_range), (TOKENS, own.gains))
+        is_sound &= all(-1e30 < low <= 0 <= high < 1e30 for low, high in ranges.values())
+        for values in filter(None, (own.gains, own.means)):
+            is_sound &= len(values) == call.args[0].shape[channel_axis(call)]
+            is_sound &= bool(np.isfinite(values).all()) and min(own.gains or [1]) > 0
+        if not is_sound or not (is_layer(call) or is_table(call)):
+            raise Error(f"the setting of {name} does not fit it")
+        settings[name] = own
+    return settings
+
+
+def _smoothing(found: statistics.Statistics, layer: Call) -> list[float]:
+    """Moves part of the outlying channels' size from the data to the weights."""
+    data, weights = found.peaks, np.abs(weights_of(layer)).max((0, 1, 3))
+    data, weights = (np.maximum(x / (x.mean() or 1), 1 / _MOST_GAIN) for x in (data, weights))
+    # A channel that happened to be quiet must not be able to drown the others later.
+    data = np.maximum(data, np.median(data) / 2)
+    return list((weights ** (1 - _SMOOTHING) / data**_SMOOTHING).tolist())

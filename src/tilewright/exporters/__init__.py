@@ -1,0 +1,1 @@
+"""Gives a graph of core operators to other tools."""
