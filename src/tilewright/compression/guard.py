@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.compression import measuring
+from tilewright.compression.grids import widened
 from tilewright.compression.layers import against_weights, array_of, by_name
-from tilewright.compression.quantizing import Quantizer, by_tokens, on_grid, widened
-from tilewright.compression.settings import FLOAT, HIGHER, STATIC, TOKENS, Setting, Settings
+from tilewright.compression.quantizing import Quantizer, by_tokens, input_site
+from tilewright.compression.settings import FLOAT, HIGHER, TOKENS, Setting, Settings
 from tilewright.errors import Error
 from tilewright.graph import build
 from tilewright.graph.dataflow import Graph
@@ -91,7 +92,7 @@ def sensitivities(
         stored = variable(f"weights of {name}", array_of(call.args[at]).transpose(order))
         args[at] = build.transpose(stored, np.argsort(order).tolist())
         switch = variable(f"switch of {name}", np.array(False))
-        if at and (rounded := _rounded_data(args[0], setting)):
+        if at and (rounded := _rounded_data(call, args[0], setting)):
             args[0] = build.call(ew.where, switch, rounded, args[0])
         result = build.recall(call, args)
         if correction := quantizer.weights(call, setting)[1]:
@@ -105,7 +106,7 @@ def sensitivities(
     for name, setting in active.items():
         call = calls[name]
         weights = array_of(widened(quantizer.weights(call, setting)[0]))
-        if setting.precision == TOKENS:
+        if setting.gains:
             weights = weights * against_weights(np.array(setting.gains), call)
         own = {f"weights of {name}": np.array(weights.transpose(_stored_order(call)), order="C")}
         own[f"switch of {name}"] = np.array(True)
@@ -122,9 +123,9 @@ def _stored_order(call: Call) -> list[int]:
     return [*(k for k in range(call.args[1].rank) if k not in axes), *axes[::-1]]
 
 
-def _rounded_data(data: Node, setting: Setting) -> Node | None:
+def _rounded_data(layer: Call, data: Node, setting: Setting) -> Node | None:
     if setting.precision == TOKENS:
         gains = Constant(setting.gains, "float32")
         return build.call(ew.divide, by_tokens(data, gains), gains)
-    is_static = setting.precision == STATIC
-    return on_grid(data, setting.input_range) if is_static and setting.input_range else None
+    site = input_site(layer, setting)
+    return site.values(site.levels(data)) if site else None

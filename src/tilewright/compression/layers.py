@@ -73,9 +73,19 @@ def array_of(constant: Node) -> Array:
 
 
 def weights_of(layer: Call) -> Array:
-    """As (group, output, input, tap)."""
-    moved = np.moveaxis(array_of(layer.args[1]), weight_axes(layer), (0, 1))
+    return in_groups(array_of(layer.args[1]), layer)
+
+
+def in_groups(weights: Array, layer: Call) -> Array:
+    """From the shape of the layer's weights to (group, output, input, tap)."""
+    moved = np.moveaxis(weights, weight_axes(layer), (0, 1))
     return moved.reshape(groups_of(layer), len(moved) // groups_of(layer), moved.shape[1], -1)
+
+
+def as_weights(grouped: Array, layer: Call) -> Array:
+    """The inverse of `in_groups`."""
+    shape = np.moveaxis(array_of(layer.args[1]), weight_axes(layer), (0, 1)).shape
+    return np.moveaxis(grouped.reshape(shape), (0, 1), weight_axes(layer))
 
 
 def against_weights(values: Array, layer: Call) -> Array:

@@ -55,7 +55,7 @@ def compress(
     max_error: float | None = MAX_ERROR,
     metric: Metric | None = None,
     calibration: str = "mse",
-    per_token: bool = True,
+    per_tensor: bool = False,
     plan: File | None = None,
     track: bool | str | Sequence[str] = False,
     track_folder: File | None = None,
@@ -80,7 +80,7 @@ def compress(
         max_error: layers return to a higher precision until it holds. None only reports.
         metric: `metric(expected, actual)` gives a sample's error, in place of the relative L2.
         calibration: how ranges are chosen: "mse", "minmax", "percentile" or "kl".
-        per_token: whether linear layers scale each row as they run, rather than by calibration.
+        per_tensor: gives each activation one fixed scale, which other engines run best.
         plan: a file of the decisions. It is used if it exists, and otherwise written.
         track: tensors to compare between stages: operators, patterns of names, or True for layers.
         track_folder: where to save those tensors.
@@ -107,7 +107,7 @@ def compress(
     limit = max_error if max_error is not None and metric is None else MAX_ERROR
     tracker = _tracker(track, track_folder, limit)
     graph, nesting = pipeline.read(model, (example_inputs, example_kwargs, dynamic_shapes), shapes)
-    quantizing = Quantizing(quantize, calibration, bool(per_token)) if quantize else None
+    quantizing = Quantizing(quantize, calibration, bool(per_tensor)) if quantize else None
     epochs = EPOCHS if distill is True else int(distill)
     with Compression(graph, machine, progress) as stages:
         stages.seconds["parse"] = time.perf_counter() - start

@@ -92,10 +92,12 @@ class Plan:
 
     def attach(self, weights: Mapping[str, Array]) -> str:
         """Gives the name of the file beside the plan in which they will be."""
-        digest = hashlib.sha256(b"".join(x.tobytes() for x in weights.values())).hexdigest()[:12]
         if self.path is None:
             return ""
-        file = self.path.with_name(f"{self.path.stem}.{digest}.npz")
+        digest = hashlib.sha256()
+        for array in weights.values():
+            digest.update(array.tobytes())
+        file = self.path.with_name(f"{self.path.stem}.{digest.hexdigest()[:12]}.npz")
         self._weights[file] = weights
         return file.name
 

@@ -1,7 +1,7 @@
 """Decides how each layer is quantised, from what the data makes of its tensors."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,16 @@ import numpy as np
 from tilewright import arith
 from tilewright.compression import statistics
 from tilewright.compression.calibration import choose_range
+from tilewright.compression.grids import grid_of
 from tilewright.compression.layers import by_name, groups_of, is_layer, is_table, weights_of
+from tilewright.compression.rounding import Moments
 from tilewright.compression.samples import Feed
 from tilewright.errors import Error
 from tilewright.graph.dataflow import Graph
 from tilewright.graph.ir import Call, Constant, Node, is_call
 from tilewright.graph.layers import channel_axis
 from tilewright.graph.passes.integer_products import suits_bytes
+from tilewright.loop.evaluate import Array
 from tilewright.ops.elementwise import add
 from tilewright.ops.matmul import matmul
 from tilewright.ops.window import conv
@@ -28,18 +31,23 @@ SCHEMES = (STATIC, WEIGHTS8, WEIGHTS4)
 # What the guard raises each precision to.
 HIGHER = {STATIC: FLOAT, TOKENS: FLOAT, WEIGHTS8: FLOAT, WEIGHTS4: WEIGHTS8}
 
-_SMOOTHING, _MOST_GAIN = 0.5, 100
+_SMOOTHING, _EVENING, _MOST_GAIN = 0.5, 0.6, 100
 
 
 @dataclass(frozen=True)
 class Setting:
-    """`gains` multiply each input channel before it is rounded. `means` correct the bias."""
+    """`gains` multiply each input channel before it is rounded. `means` correct the bias.
+
+    `nudges` are how far each weight is from its nearest level.
+    """
 
     precision: str
     input_range: tuple[float, float] | None = None
     output_range: tuple[float, float] | None = None
     gains: list[float] | None = None
+    output_gains: list[float] | None = None
     means: list[float] | None = None
+    nudges: Array | None = None
 
 
 Settings = dict[str, Setting]
@@ -49,7 +57,7 @@ Settings = dict[str, Setting]
 class Quantizing:
     scheme: str = STATIC
     calibration: str = "mse"
-    per_token: bool = True
+    per_tensor: bool = False
 
 
 def _precision(call: Call, options: Quantizing) -> str:
@@ -60,7 +68,7 @@ def _precision(call: Call, options: Quantizing) -> str:
     # Depthwise layers are both faster and more exact on floats.
     if is_table(call) or (groups_of(call) > 1 and not suits_bytes(call)):
         return WEIGHTS8
-    return TOKENS if call.op is matmul and options.per_token else STATIC
+    return TOKENS if call.op is matmul and not options.per_tensor else STATIC
 
 
 def shortcuts(graph: Graph) -> dict[str, Node]:
@@ -95,44 +103,74 @@ def calibrate(
     for call, precision in precisions.items():
         if precision == STATIC and (result := waiting[str(call.source)]):
             tensors[result] = channel_axis(call)
-    found = statistics.gather(graph, tensors, feeds, target) if tensors else {}
+    moments = {
+        x: Moments(x) for x in calls if is_layer(x) and tensors[x.args[0]] == channel_axis(x)
+    }
+    watchers = [(layer.args[0], each.add) for layer, each in moments.items()]
+    found = statistics.gather(graph, tensors, feeds, target, watchers) if tensors else {}
     ranges = {x: choose_range(each, options.calibration) for x, each in found.items()}
+    evened = {x: _evening(found[x], ranges[x]) for x in found if not options.per_tensor}
     settings = {}
     for call, precision in precisions.items():
         name, data = str(call.source), call.args[0]
-        if is_table(call):
-            settings[name] = Setting(precision)
+        if call not in moments:
+            settings[name] = Setting(WEIGHTS8)
             continue
         result, is_static = waiting[name], precision == STATIC
+        gains = _smoothing(found[data], call) if precision == TOKENS else None
+        gains = evened.get(data) if is_static else gains
         settings[name] = Setting(
             precision,
             input_range=ranges[data] if is_static else None,
             output_range=ranges[result] if is_static and result else None,
-            gains=_smoothing(found[data], call) if precision == TOKENS else None,
-            means=found[data].means.tolist() if tensors[data] == channel_axis(call) else None,
+            gains=gains,
+            output_gains=evened.get(result) if is_static and result else None,
+            means=found[data].means.tolist(),
+            nudges=grid_of(call, precision == WEIGHTS4, gains).nudges(
+                call, moments.pop(call), gains
+            ),
         )
     return settings
 
 
-def parse_settings(content: Any, graph: Graph) -> Settings:
+def parse_settings(content: Any, nudges: Mapping[str, Array], graph: Graph) -> Settings:
     """From a plan, which a user may have edited."""
     calls, settings = by_name(graph), {}
     for name, fields in content.items():
         ranges = {k: tuple(map(float, x)) for k, x in fields.items() if x and k.endswith("_range")}
-        own, call = Setting(**fields | ranges), calls[name]
+        own, call = Setting(**fields | ranges, nudges=nudges.get(name)), calls[name]
         is_sound = own.precision in (FLOAT, WEIGHTS8) or (
             is_layer(call) and own.precision in HIGHER
         )
         is_sound &= own.precision not in (TOKENS, WEIGHTS4) or call.op is matmul
         is_sound &= (own.precision, None) not in ((STATIC, own.input_range), (TOKENS, own.gains))
         is_sound &= all(-1e30 < low <= 0 <= high < 1e30 for low, high in ranges.values())
-        for values in filter(None, (own.gains, own.means)):
-            is_sound &= len(values) == call.args[0].shape[channel_axis(call)]
-            is_sound &= bool(np.isfinite(values).all()) and min(own.gains or [1]) > 0
+        is_sound &= own.nudges is None or own.nudges.shape == call.args[1].shape
+        is_sound &= own.gains is None or own.precision in (STATIC, TOKENS)
+        for values, x in (
+            (own.gains, call.args[0]),
+            (own.means, call.args[0]),
+            (own.output_gains, call),
+        ):
+            if values is not None:
+                is_sound &= len(values) == x.shape[channel_axis(call)]
+                is_sound &= bool(np.isfinite(values).all()) and (
+                    values is own.means or min(values) > 0
+                )
         if not is_sound or not (is_layer(call) or is_table(call)):
             raise Error(f"the setting of {name} does not fit it")
         settings[name] = own
     return settings
+
+
+def _evening(found: statistics.Statistics, limits: tuple[float, float]) -> list[float]:
+    """Stretches quiet channels part of the way to the whole range, which leaves them some room."""
+    low, high = limits
+    shares = np.maximum(found.least / (low or -1), found.most / (high or 1)).astype(np.float64)
+    floor = max(float(np.median(shares)) / 2, 1 / _MOST_GAIN)
+    return list(
+        (1 / np.minimum(np.maximum(shares, floor) ** _EVENING, max(shares.max(), 1))).tolist()
+    )
 
 
 def _smoothing(found: statistics.Statistics, layer: Call) -> list[float]:

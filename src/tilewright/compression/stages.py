@@ -141,18 +141,24 @@ class Compression:
         return cuts
 
     def quantize(self, options: Quantizing, plan: Plan, is_chosen: Chosen = _every) -> Settings:
+        def parse(content: Any) -> Settings:
+            return parse_settings(content["layers"], plan.attached(content["nudges"]), graph)
+
+        def put() -> None:
+            layers = {name: dict(vars(x)) for name, x in self.settings.items()}
+            nudges = {k: y for k, x in layers.items() if (y := x.pop("nudges")) is not None}
+            content = {"layers": layers, "nudges": plan.attach(nudges)}
+            plan.put("quantize", asdict(options), graph, content)
+
         graph = self.graph
         with self._timed("optimize.quantize"):
-            stored = plan.read(
-                "quantize", asdict(options), graph, lambda x: parse_settings(x, graph)
-            )
+            stored = plan.read("quantize", asdict(options), graph, parse)
             self.settings = stored or calibrate(
                 graph, self._feeds(), self._host, options, is_chosen
             )
-        self._unsaved.append(plan)
-        self._after_guard = lambda: plan.put(
-            "quantize", asdict(options), graph, {k: vars(x) for k, x in self.settings.items()}
-        )
+        if stored is None:
+            self._unsaved.append(plan)
+            self._after_guard = put
         return self.settings
 
     def distill(self, epochs: int, plan: Plan) -> dict[str, Any]:

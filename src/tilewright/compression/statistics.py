@@ -1,7 +1,7 @@
 """What a tensor held over all the samples, in a fixed amount of memory."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -58,9 +58,13 @@ class Statistics:
 
 
 def gather(
-    graph: Graph, tensors: Mapping[Node, int], feeds: Iterable[Feed], target: Target
+    graph: Graph,
+    tensors: Mapping[Node, int],
+    feeds: Iterable[Feed],
+    target: Target,
+    watchers: Sequence[tuple[Node, Callable[[Array], None]]] = (),
 ) -> dict[Node, Statistics]:
-    """`tensors` each have the axis of their channels."""
+    """`tensors` each have the axis of their channels. Watchers see one of them, channels last."""
     rows = {
         str(k): build.transpose(x, [*(other for other in range(x.rank) if other != axis), axis])
         for k, (x, axis) in enumerate(tensors.items())
@@ -68,10 +72,13 @@ def gather(
     found = {x: Statistics() for x in tensors}
     model = measuring.build(graph, target, rows)
     for feed in feeds:
-        for (node, statistics), x in zip(found.items(), model.run(feed).values(), strict=True):
+        arrays = dict(zip(tensors, model.run(feed).values(), strict=True))
+        for node, x in arrays.items():
             try:
-                statistics.add(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+                found[node].add(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
             except Error as error:
                 source = getattr(node, "source", "an input")
                 raise Error(f"on the data, the result of {source} {error}") from None
+        for node, watch in watchers:
+            watch(arrays[node])
     return found

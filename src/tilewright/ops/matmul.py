@@ -23,6 +23,7 @@ class Spacing:
     steps: Buffer
     lows: Buffer
     block: int
+    bits: int  # 8, or 4 if every level is from 0 to 15
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,12 @@ def matmul(left: Buffer, right: Buffer, *, transposed: bool = False) -> Tensor:
 
 @operator(Kind.ANCHOR)
 def matmul_levels(
-    left: Buffer, levels: Buffer, steps: Buffer, lows: Buffer, *, block: int
+    left: Buffer, levels: Buffer, steps: Buffer, lows: Buffer, *, block: int, bits: int
 ) -> Tensor:
     """Multiplies floats by a matrix of narrow integers, which have a `Spacing`."""
-    return _product(MatrixProduct(left, levels, False, Spacing(steps, lows, block)), left.dtype)
+    return _product(
+        MatrixProduct(left, levels, False, Spacing(steps, lows, block, bits)), left.dtype
+    )
 
 
 def _product(tag: MatrixProduct, dtype: str) -> Tensor:

@@ -16,6 +16,7 @@ from tilewright.graph.kernel import is_number
 from tilewright.graph.layers import channel_shape, weight_axes
 from tilewright.graph.narrow_weights import NarrowWeights, along_one_axis, narrow_weights
 from tilewright.graph.passes.rescaling import Sum
+from tilewright.loop import primitives
 from tilewright.loop.evaluate import Array
 from tilewright.ops import elementwise as ew
 from tilewright.ops import indexing, movement, quantized
@@ -59,24 +60,54 @@ def use_integer_products(graph: Graph) -> Graph:
     return graph.rebuild(rule).rebuild(widened)
 
 
-def _grid(node: Node) -> tuple[str, float, int] | None:
-    """The type, scale and zero point of bytes that are dequantised as a whole."""
-    if not is_call(node, quantized.dequantize) or node.dtype != "float32":
+def _grid(dtype: str, scale: Node, zero: Node) -> tuple[Array, int] | None:
+    """The scales and the one zero point of bytes, if they are known and positive."""
+    if (
+        dtype not in ("uint8", "int8")
+        or not isinstance(scale, Constant)
+        or not isinstance(zero, Constant)
+    ):
         return None
-    return _parameters(node.args[0].dtype, *node.args[1:])
+    zeros, is_usual = np.unique(zero.array), (scale.array > 1e-30) & (scale.array < 1e30)
+    return (scale.array, zeros.item()) if zeros.size == 1 and is_usual.all() else None
 
 
-def _parameters(dtype: str, *numbers: Node) -> tuple[str, float, int] | None:
-    values = [x.array.item() for x in numbers if isinstance(x, Constant) and not x.rank]
-    is_usual = dtype in ("uint8", "int8") and len(values) == 2 and 1e-30 < values[0] < 1e30
-    return (dtype, values[0], values[1]) if is_usual else None
+def _grid_of(node: Node) -> tuple[Array, int] | None:
+    if not isinstance(node, Call) or node.op is not quantized.dequantize:
+        return None
+    if node.dtype != "float32" or is_narrow_weight(node):
+        return None
+    return _grid(node.args[0].dtype, *node.args[1:])
 
 
 def _on_levels(call: Call, args: list[Node]) -> Node | None:
-    first, grids = args[0], set(map(_grid, args))
-    if None in grids or len(grids) > 1 or not isinstance(first, Call) or is_narrow_weight(first):
+    grids = [grid for x in args if (grid := _grid_of(x))]
+    if (
+        len(grids) < len(args)
+        or len({(x.args[0].dtype, y[1]) for x, y in zip(args, grids, strict=True)}) > 1
+    ):
         return None
-    return build.recall(first, [build.recall(call, [x.args[0] for x in args]), *first.args[1:]])
+    scales, zero = grids[0]
+    if any(x.size > 1 or x.item() != scales.flat[0] for x, _ in grids):
+        # Scales may still change along the channels of a pool, or the axis of a concatenation.
+        is_last = call.attrs.get("channels_last")
+        axis = call.attrs.get("axis", call.rank - 1 if is_last else 1)
+        if call.op not in (max_pool, movement.concatenate) or call.type.size == 0:
+            return None
+        spread = (
+            np.broadcast_to(y[0], list(map(arith.estimate, x.shape)))
+            for x, y in zip(args, grids, strict=True)
+        )
+        parts = [part for x in spread if (part := along_one_axis(x, axis)) is not None]
+        if not isinstance(call.shape[axis], int) or len(parts) < len(args):
+            return None
+        scales = np.concatenate(parts).reshape(-1, *[1] * (call.rank - 1 - axis))
+    levels = build.recall(call, [x.args[0] for x in args])
+    parameters = (
+        Constant(scales if scales.size > 1 else scales.reshape(())),
+        Constant(zero, levels.dtype),
+    )
+    return build.call(quantized.dequantize, levels, *parameters, dtype="float32")
 
 
 def _lifted(zero: Node) -> Node:
@@ -88,8 +119,10 @@ def _quantized(call: Call, x: Node, scale: Node, zero: Node) -> Node:
     is_signed = call.dtype == "int8"
     dtype, zero = ("uint8", _lifted(zero)) if is_signed else (call.dtype, zero)
     levels = build.recall(call, [x, scale, zero], dtype=dtype)
-    if _grid(x) and _grid(x) == _parameters(dtype, scale, zero):
-        levels = x.args[0] if call.attrs["precision"] == "float32" else levels
+    old, new = _grid_of(x), _grid(dtype, scale, zero)
+    if old and new and old[1] == new[1] and np.array_equal(old[0], new[0]):
+        is_inverse = (x.args[0].dtype, call.attrs["precision"]) == (dtype, "float32")
+        levels = x.args[0] if is_inverse else levels
     return build.call(quantized.flip_sign, levels) if is_signed else levels
 
 
@@ -224,7 +257,9 @@ def _with_narrow_weights(layer: Call, data: Node, narrow: NarrowWeights) -> Node
     steps, zeros = scales[::block].astype(np.float32), zeros[::block].astype(np.float32)
     if arith.estimate(layer.shape[-1]) == 1:
         return None
-    if levels.dtype.name == "int4":
-        levels, zeros = (levels.astype(np.int8) + 8).astype("uint4"), zeros + 8
+    bits = primitives.bits(levels.dtype.name)
+    if bits == 4:
+        lift = 8 * (levels.dtype.name == "int4")
+        levels, zeros = (levels.astype(np.int8) + lift).astype(np.uint8), zeros + lift
     constants = map(Constant, (levels, steps, -zeros * steps))
-    return build.call(matmul_levels, data, *constants, block=block)
+    return build.call(matmul_levels, data, *constants, block=block, bits=bits)

@@ -34,24 +34,18 @@ class Sum:
     def __add__(self, other: "Sum") -> "Sum":
         return Sum(self.terms + other.terms, self.factors + other.factors, self.shift + other.shift)
 
-    def mapped(self, gain: Array, shift: Array | float = 0) -> "Sum":
-        """If it is clipped, these must be numbers, and `gain` positive."""
-        moved = Sum(self.terms, tuple(x * gain for x in self.factors), self.shift * gain + shift)
-        if not self.is_clipped:
-            return moved
-        return replace(
-            moved, low=float(self.low * gain + shift), high=float(self.high * gain + shift)
-        )
+    def scaled(self, gain: Array) -> "Sum":
+        """Without its clip."""
+        return Sum(self.terms, tuple(x * gain for x in self.factors), self.shift * gain)
 
     def node(self, dtype: str = "float32") -> Node:
         # A lone number would be written into the kernel, which no other layer could then share.
         arrays = np.broadcast_arrays(*self.factors, self.shift)
         *factors, shift = (Constant(x.astype(np.float32)) for x in arrays)
         pairs = [x for pair in zip(self.terms, factors, strict=True) for x in pair]
-        low, high = self.low, self.high
-        if dtype == "uint8":
-            low, high = low if low >= 0.5 else -math.inf, high if high <= 254.5 else math.inf
-        return build.call(quantized.rescale, *pairs, shift, low=low, high=high, dtype=dtype)
+        return build.call(
+            quantized.rescale, *pairs, shift, low=self.low, high=self.high, dtype=dtype
+        )
 
 
 def merge_rescaling(graph: Graph) -> Graph:
@@ -112,7 +106,7 @@ def _extended(call: Call, args: list[Node], found: list[Sum | None]) -> Sum | No
     if value is None:
         return None
     if call.op is ew.multiply and not total.is_clipped:
-        return total.mapped(value)
+        return total.scaled(value)
     if call.op in (ew.relu, ew.maximum) and value.size == 1 and value.item() <= total.high:
         return replace(total, low=max(total.low, value.item()))
     if call.op is ew.minimum and value.size == 1:
@@ -122,8 +116,15 @@ def _extended(call: Call, args: list[Node], found: list[Sum | None]) -> Sum | No
 
 def _rounded(call: Call, total: Sum, args: list[Node]) -> Node | None:
     scale, zero = map(_known, args[1:])
-    if scale is None or zero is None or scale.ndim or zero.ndim or not scale > 1e-20:
+    if scale is None or zero is None or not (scale > 1e-20).all():
         return None
     if call.dtype != "uint8" or call.attrs["precision"] != "float32":
         return None
-    return total.mapped(1 / scale, zero).node("uint8")
+    # Rounding to a byte does most clips by itself. Any other must be the same in every channel.
+    lows, highs = (np.unique(x / scale + zero).tolist() for x in (total.low, total.high))
+    lows = lows if lows[-1] >= 0.5 else [-math.inf]
+    highs = highs if highs[0] <= 254.5 else [math.inf]
+    if len(lows) > 1 or len(highs) > 1:
+        return None
+    moved = total.scaled(1 / scale) + Sum((), (), zero)
+    return replace(moved, low=float(lows[0]), high=float(highs[0])).node("uint8")

@@ -74,6 +74,8 @@ def describe(product: Product, is_right_constant: bool) -> Problem:
     sizes = (product.batches, product.rows, product.columns, product.depth)
     batches, rows, columns, depth = (max(arith.estimate(size), 1) for size in sizes)
     line = arith.estimate(product.hooks.anchor.buffer.shape[-2]) if len(product.taps) > 1 else 1
+    spacing = getattr(product.hooks.anchor.tag, "spacing", None)
+    bits = spacing.bits if spacing else primitives.bits(product.right_buffer.dtype)
     return Problem(
         batches,
         rows if has_fixed_rows else max(rows, 2 * MOST_SYMBOLIC_ROWS),
@@ -92,7 +94,7 @@ def describe(product: Product, is_right_constant: bool) -> Problem:
         line * product.taps[-2:][0] if taps > 1 else 0,
         math.prod(product.taps[:-2]),
         dot=product.dot.primitive,
-        narrow_bytes=product.dot.terms * primitives.bits(product.right_buffer.dtype) / 8,
+        narrow_bytes=product.dot.terms * bits / 8,
     )
 
 

@@ -6,7 +6,6 @@ from tilewright import arith
 from tilewright.arith import Index
 from tilewright.kernels.cpu.product import Product
 from tilewright.loop import expr as ex
-from tilewright.loop import primitives
 from tilewright.loop.expr import Buffer, Expr, apply
 from tilewright.loop.tensor import Reduce, compute, reduce_axes
 from tilewright.ops.matmul import MatrixProduct, Spacing
@@ -83,7 +82,7 @@ class _Levels(Packed):
     """Weights that stay narrow until they are in a register. Two of four bits share a byte."""
 
     def __init__(self, site: Site, product: Product, width: int, chunk: int, spacing: Spacing):
-        self._spacing, self._is_half = spacing, primitives.bits(product.right_buffer.dtype) == 4
+        self._spacing, self._is_half = spacing, spacing.bits == 4
         super().__init__(site, product, width, chunk)
         self._steps, self._lows = map(self._in_panels, (spacing.steps, spacing.lows))
 
@@ -103,7 +102,7 @@ class _Levels(Packed):
 
         def pair(*i: Index) -> Expr:
             k = i[2] * self.chunk + 2 * i[3]
-            low, high = (ex.cast(self._weight(i[:3], k + x, i[4]), "uint8") for x in (0, 1))
+            low, high = (self._weight(i[:3], k + x, i[4]) for x in (0, 1))
             return low | apply("shl", high, 4)
 
         return self.site.pack(
