@@ -1,11 +1,9 @@
 """The commands. Each only reads its arguments, calls the library and prints."""
 
-import re
 import runpy
 import sys
 import time
 import traceback
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -13,10 +11,20 @@ import typer
 
 import tilewright
 from tilewright.bench import peers, timing
-from tilewright.cli import arrays
+from tilewright.cli import arrays, compression
+from tilewright.cli.options import (
+    Precision,
+    Shapes,
+    Target,
+    Threads,
+    Tuning,
+    check_output,
+    model_files,
+    parse_pins,
+    track,
+)
 from tilewright.database import Database
 from tilewright.errors import Error
-from tilewright.progress import Item
 from tilewright.runtime import saved
 from tilewright.runtime.model import Model
 from tilewright.runtime.program import TensorSpec
@@ -31,21 +39,6 @@ app = typer.Typer(
 
 AnyModel = Annotated[
     Path, typer.Argument(help="An ONNX or .pt2 file, or a model saved by `compile`.")
-]
-Threads = Annotated[int | None, typer.Option(help="Default: the cores that this process may use.")]
-Target = Annotated[
-    str | None,
-    typer.Option(help="cpu (the default), avx512, avx2, sse4, neon or 'llvm -mcpu=...'."),
-]
-Precision = Annotated[
-    str | None, typer.Option(help="float32 (the default), or fast: about 11 bits in products.")
-]
-Tuning = Annotated[
-    Path | None, typer.Option("--database", help="Use the schedules that `tune` stored there.")
-]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", help="Pins a symbolic size (batch=1) or an input (x=1x3x224x224)."),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -85,7 +78,7 @@ def compile_command(
     if saved.is_saved_model(model):
         raise Error(f"{model} is already compiled; give the ONNX file")
     output = output or model.parent / f"{model.stem}.tw"
-    _check_output(output, [model, Path(f"{model}.data"), Path(f"{model}_data"), database or model])
+    check_output(output, [*model_files(model), database or model])
     _open(model, target, threads, shape, precision, database).save(output)
     print(f"{output}: {output.stat().st_size / 1e6:.1f} MB, in {time.perf_counter() - start:.1f} s")
 
@@ -107,7 +100,7 @@ def run(
     """Run a model on arrays from files. Without --output, print the results."""
     if output is not None:
         arrays.check_ending(output)
-        _check_output(output, [model, *(arrays.split(text)[1] for text in inputs or ())])
+        check_output(output, [model, *(arrays.split(text)[1] for text in inputs or ())])
     opened = _open(model, target, threads, shape, precision, database)
     results = opened.run(arrays.read(inputs or (), opened))
     if output is not None:
@@ -146,7 +139,7 @@ def bench(
     feed = arrays.read(inputs, opened) if inputs else timing.random_feed(opened)
     for name, array in feed.items():
         print(TensorSpec(name, array.dtype.name, array.shape))
-    results = timing.compare(opened, model, names, feed, seconds, _track)
+    results = timing.compare(opened, model, names, feed, seconds, track)
     for name, result in results.items():
         line = f"{name:<12}{result.seconds * 1e3:10.3f} ms"
         if name != timing.OURS:
@@ -187,7 +180,7 @@ def tune(
     if output is not None:
         if output.resolve() == database.resolve():
             raise Error(f"{output} is also the database; choose another --output")
-        _check_output(output, [model, Path(f"{model}.data"), Path(f"{model}_data"), database])
+        check_output(output, [*model_files(model), database])
     with tuning.live_progress() as progress:
         tuned = tilewright.tune(
             model,
@@ -195,13 +188,16 @@ def tune(
             database=database,
             target=target or "cpu",
             threads=threads,
-            shapes=dict(map(_parse_pin, shape or ())),
+            shapes=parse_pins(shape),
             precision=precision or "float32",
             progress=progress,
         )
     tuning.print_result(tuned.report, database)
     if output is not None:
         tuned.save(output)
+
+
+app.command()(compression.compress)
 
 
 @app.command()
@@ -252,7 +248,7 @@ def _open(
     database: Path | None,
 ) -> Model:
     if not saved.is_saved_model(path):
-        pins = dict(map(_parse_pin, shapes or ()))
+        pins = parse_pins(shapes)
         return tilewright.compile(
             path,
             target=target or "cpu",
@@ -260,32 +256,8 @@ def _open(
             shapes=pins,
             precision=precision or "float32",
             database=database,
-            progress=_track,
+            progress=track,
         )
     if target or shapes or precision or database:
         raise Error(f"{path} is already compiled, so options for compiling do not apply")
     return tilewright.load(path, threads)
-
-
-def _parse_pin(text: str) -> tuple[str, int | list[int]]:
-    name, _, value = text.rpartition("=")
-    sizes = re.split(r"[x,]", value.replace(" ", "").strip("[]()").rstrip(","))
-    if not name.strip() or not all(size.isdecimal() for size in sizes):
-        raise Error(f"--shape {text!r} should look like batch=1 or input=1x3x224x224")
-    return name.strip(), int(value) if value.strip().isdecimal() else list(map(int, sizes))
-
-
-def _check_output(output: Path, sources: Iterable[Path]) -> None:
-    if not output.parent.is_dir():
-        raise Error(f"{output}: the folder {output.parent} does not exist")
-    if output.exists() and any(path.exists() and output.samefile(path) for path in sources):
-        raise Error(f"{output} is also an input; choose another --output")
-
-
-def _track(items: Sequence[Item], title: str, /) -> Iterable[Item]:
-    if not sys.stderr.isatty():
-        return items
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, title, console=Console(stderr=True), transient=True, auto_refresh=False)

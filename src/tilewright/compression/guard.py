@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.compression import measuring
 from tilewright.compression.grids import widened
-from tilewright.compression.layers import against_weights, array_of, by_name
+from tilewright.compression.layers import against_weights, array_of, with_weights_by_name
 from tilewright.compression.quantizing import Quantizer, by_tokens, input_site
 from tilewright.compression.settings import FLOAT, HIGHER, TOKENS, Setting, Settings
 from tilewright.errors import Error
@@ -76,7 +76,7 @@ def sensitivities(
     One model serves for all of them: its weights are inputs, and so is a switch for each layer.
     """
     active = {name: x for name, x in settings.items() if x.precision != FLOAT}
-    calls, quantizer = by_name(graph), Quantizer(graph)
+    calls, quantizer = with_weights_by_name(graph), Quantizer(graph)
     usual: dict[str, Array] = {}
     inputs: list[Var] = []
 
@@ -86,7 +86,8 @@ def sensitivities(
         return inputs[-1]
 
     def rule(call: Call, args: list[Node]) -> Node:
-        if (setting := active.get(name := str(call.source))) is None:
+        setting = active.get(name := str(call.source))
+        if setting is None or call is not calls[name]:
             return build.recall(call, args)
         at, order = int(call.op is not take), _stored_order(call)
         stored = variable(f"weights of {name}", array_of(call.args[at]).transpose(order))

@@ -43,6 +43,11 @@ def by_name(graph: Graph) -> dict[str, Call]:
     return {str(call.source): call for call in graph.calls()}
 
 
+def with_weights_by_name(graph: Graph) -> dict[str, Call]:
+    """The calls that a setting may be for, without the biases that share their names."""
+    return {str(call.source): call for call in graph.calls() if call.op in (conv, matmul, take)}
+
+
 def is_layer(call: Call) -> bool:
     is_product = call.op is conv or (call.op is matmul and call.args[1].rank == 2)
     return is_product and _are_weights(call.args[1], 2)

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,10 +23,14 @@ from tilewright.ops.operator import with_item
 
 @dataclass(frozen=True)
 class Pruning:
-    """Channels stay a `multiple`, or with 0 a multiple of the target's vector."""
+    """`shares` replace `share` for some layers, by name.
+
+    Channels stay a `multiple`, or with 0 a multiple of the target's vector.
+    """
 
     share: float = 0
     latency: float | None = None
+    shares: dict[str, float] = field(default_factory=dict)
     multiple: int = 0
     rounds_up: bool = False
     by_weights: bool = False
@@ -48,6 +52,7 @@ class Cell:
     units: Array
     importance: Array
     counts: list[int]
+    layers: list[str]  # that make them
 
 
 class Pruner:
@@ -81,7 +86,7 @@ class Pruner:
             np.add.at(total, units, sizes / (sizes.sum() or 1))
         return total
 
-    def cells(self, multiple: int, is_chosen: Callable[[Call], bool]) -> list[Cell]:
+    def cells(self, multiple: int) -> list[Cell]:
         """Each tensor is made of whole cells, so its channels stay a multiple of `multiple`."""
         marks, rng = np.zeros(self._size, np.int64), np.random.default_rng(0)
         widths, is_free = np.full(self._size, np.inf), np.arange(self._size) != FIXED
@@ -90,7 +95,6 @@ class Pruner:
             marks += counts * rng.integers(2**40)
             if isinstance(node, Call) and is_layer(node):
                 widths = np.where(counts, np.minimum(widths, counts), widths)
-                is_free[units] &= is_chosen(node)
         members = defaultdict(list)
         for unit in np.flatnonzero(is_free & (widths < np.inf)):
             members[marks[unit]].append(unit)
@@ -98,8 +102,9 @@ class Pruner:
         for units in map(np.array, members.values()):
             units = units[np.argsort(-importance[units], kind="stable")]
             step = multiple // math.gcd(multiple, int(widths[units[0]]))
+            makers = [k for k, x in self.layers.items() if units[0] in self.channels[x].units]
             cells.append(
-                Cell(units, importance[units], [*range(step, len(units), step), len(units)])
+                Cell(units, importance[units], [*range(step, len(units), step), len(units)], makers)
             )
         return cells
 
@@ -175,10 +180,11 @@ def _layer(layer: Call, data: Node, masks: Mapping[Node, Array], shift: list[flo
     return build.call(add, result, Constant(np.reshape(shift, channel_shape(layer)), "float32"))
 
 
-def counts_for_share(cells: list[Cell], share: float, rounds_up: bool) -> dict[Cell, int]:
+def counts_for_share(cells: list[Cell], options: Pruning) -> dict[Cell, int]:
     def count(cell: Cell) -> int:
+        share = min(options.shares.get(name, options.share) for name in cell.layers)
         wanted = len(cell.units) * (1 - share)
-        allowed = [n for n in cell.counts if n >= wanted - 1e-9 or not rounds_up]
+        allowed = [n for n in cell.counts if n >= wanted - 1e-9 or not options.rounds_up]
         return min(reversed(allowed), key=lambda n: abs(n - wanted))
 
     return {cell: count(cell) for cell in cells}

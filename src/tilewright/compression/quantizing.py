@@ -14,7 +14,7 @@ from tilewright.compression.grids import (
     grid_of,
     widened,
 )
-from tilewright.compression.layers import against_weights, by_name
+from tilewright.compression.layers import against_weights, with_weights_by_name
 from tilewright.compression.settings import (
     FLOAT,
     STATIC,
@@ -99,11 +99,12 @@ class Quantizer:
         self._weights: dict[tuple[Call, str], tuple[Node, Node | None]] = {}
 
     def graph(self, settings: Settings) -> Graph:
-        active = {name: x for name, x in settings.items() if x.precision != FLOAT}
+        named = with_weights_by_name(self._graph)
+        active = {named[name]: x for name, x in settings.items() if x.precision != FLOAT}
         sites, levels = self._sites(active), functools.cache(Site.levels)
 
         def rule(call: Call, args: list[Node]) -> Node:
-            setting = active.get(str(call.source))
+            setting = active.get(call)
             if setting:
                 return self._layer(call, args, setting, levels)
             if call.op in _TAKING_BYTES:
@@ -116,16 +117,16 @@ class Quantizer:
 
         return self._graph.rebuild(rule)
 
-    def _sites(self, settings: Settings) -> dict[Node, Site]:
+    def _sites(self, settings: dict[Call, Setting]) -> dict[Node, Site]:
         """The tensors that are kept only as bytes, since no user needs more."""
-        calls, uses, named = self._graph.calls(), self._graph.use_counts(), by_name(self._graph)
-        grids = {x: input_site(x, y) for x in calls if (y := settings.get(str(x.source)))}
+        calls, uses = self._graph.calls(), self._graph.use_counts()
+        grids = {x: input_site(x, y) for x, y in settings.items()}
         exact = {x for y in calls if not grids.get(y) and y.op not in _TAKING_BYTES for x in y.args}
         exact.update(self._graph.outputs.values())
         sites = {x.args[0]: site for x, site in grids.items() if site}
-        for name, result in shortcuts(self._graph).items():
-            if name in settings and (limits := settings[name].output_range):
-                sites[result] = Site.of(limits, settings[name].output_gains, named[name])
+        for layer, result in shortcuts(self._graph).items():
+            if layer in settings and (limits := settings[layer].output_range):
+                sites[result] = Site.of(limits, settings[layer].output_gains, layer)
         for call in reversed(calls):
             if call.op in _SELECTING and call in sites and call not in exact:
                 pairs = zip(call.args, sites[call].before(call), strict=False)

@@ -1,6 +1,5 @@
 """Decides how each layer is quantised, from what the data makes of its tensors."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,13 @@ from tilewright import arith
 from tilewright.compression import statistics
 from tilewright.compression.calibration import choose_range
 from tilewright.compression.grids import grid_of
-from tilewright.compression.layers import by_name, groups_of, is_layer, is_table, weights_of
+from tilewright.compression.layers import (
+    groups_of,
+    is_layer,
+    is_table,
+    weights_of,
+    with_weights_by_name,
+)
 from tilewright.compression.rounding import Moments
 from tilewright.compression.samples import Feed
 from tilewright.errors import Error
@@ -61,18 +66,18 @@ class Quantizing:
 
 
 def _precision(call: Call, options: Quantizing) -> str:
-    if call.op is not matmul and options.scheme != STATIC:
+    if is_table(call):
         return WEIGHTS8
     if options.scheme != STATIC:
         return options.scheme
     # Depthwise layers are both faster and more exact on floats.
-    if is_table(call) or (groups_of(call) > 1 and not suits_bytes(call)):
+    if groups_of(call) > 1 and not suits_bytes(call) and not options.per_tensor:
         return WEIGHTS8
     return TOKENS if call.op is matmul and not options.per_tensor else STATIC
 
 
-def shortcuts(graph: Graph) -> dict[str, Node]:
-    """Where two layers' results are added, the lighter layer's waits in memory. By its name."""
+def shortcuts(graph: Graph) -> dict[Call, Node]:
+    """Where two layers' results are added, the lighter layer's waits in memory."""
     uses, found = graph.use_counts(), {}
 
     def layer_of(x: Node) -> Call | None:
@@ -85,7 +90,7 @@ def shortcuts(graph: Graph) -> dict[str, Node]:
         layers = [x for x in sides if x and x.op is conv and x.shape == call.shape]
         if len(layers) == 2:
             lighter = min(layers[::-1], key=lambda x: arith.estimate(x.args[1].type.size))
-            found[str(lighter.source)] = sides[lighter]
+            found[lighter] = sides[lighter]
     return found
 
 
@@ -97,11 +102,15 @@ def calibrate(
     is_chosen: Callable[[Call], bool],
 ) -> Settings:
     calls = [x for x in graph.calls() if (is_layer(x) or is_table(x)) and is_chosen(x)]
+    # A convolution has no kernel that keeps only its weights narrow.
+    calls = [x for x in calls if x.op is not conv or options.scheme == STATIC]
+    if not calls:
+        raise Error(f"the model has no layer that {options.scheme} applies to")
     precisions = {call: _precision(call, options) for call in calls}
-    waiting: dict[str, Node | None] = defaultdict(lambda: None, shortcuts(graph))
+    waiting = shortcuts(graph)
     tensors = {x.args[0]: channel_axis(x) for x in calls if is_layer(x)}
     for call, precision in precisions.items():
-        if precision == STATIC and (result := waiting[str(call.source)]):
+        if precision == STATIC and (result := waiting.get(call)):
             tensors[result] = channel_axis(call)
     moments = {
         x: Moments(x) for x in calls if is_layer(x) and tensors[x.args[0]] == channel_axis(x)
@@ -116,7 +125,7 @@ def calibrate(
         if call not in moments:
             settings[name] = Setting(WEIGHTS8)
             continue
-        result, is_static = waiting[name], precision == STATIC
+        result, is_static = waiting.get(call), precision == STATIC
         gains = _smoothing(found[data], call) if precision == TOKENS else None
         gains = evened.get(data) if is_static else gains
         settings[name] = Setting(
@@ -135,7 +144,7 @@ def calibrate(
 
 def parse_settings(content: Any, nudges: Mapping[str, Array], graph: Graph) -> Settings:
     """From a plan, which a user may have edited."""
-    calls, settings = by_name(graph), {}
+    calls, settings = with_weights_by_name(graph), {}
     for name, fields in content.items():
         ranges = {k: tuple(map(float, x)) for k, x in fields.items() if x and k.endswith("_range")}
         own, call = Setting(**fields | ranges, nudges=nudges.get(name)), calls[name]

@@ -93,13 +93,7 @@ class Compression:
         if self._tracker and target.isa.runs_here:
             self._tracker.record(stage, graph, self.samples[self.judge.judged[0]], target)
 
-    def prune(
-        self,
-        options: Pruning,
-        plan: Plan,
-        is_chosen: Chosen = _every,
-        then: Quantizing | None = None,
-    ) -> dict[str, Cut]:
+    def prune(self, options: Pruning, plan: Plan, then: Quantizing | None = None) -> dict[str, Cut]:
         """A latency is that of the model as it will `then` be quantised."""
 
         def parse(content: Any) -> tuple[dict[str, Cut], Graph]:
@@ -119,9 +113,9 @@ class Compression:
                 if not options.by_weights:
                     data = {x.args[0]: channel_axis(x) for x in pruner.layers.values()}
                     pruner.found = statistics.gather(self.graph, data, self._feeds(), self._host)
-                cells = pruner.cells(options.multiple or self.target.lanes(), is_chosen)
+                cells = pruner.cells(options.multiple or self.target.lanes())
                 if options.latency is None:
-                    counts = counts_for_share(cells, options.share, options.rounds_up)
+                    counts = counts_for_share(cells, options)
                 else:
                     counts = counts_for_latency(pruner, cells, options.latency, finish, self.judge)
                 content = {name: vars(cut) for name, cut in pruner.cuts(counts).items()}
@@ -217,10 +211,11 @@ class Compression:
                     pipeline.build_tuned(self.result, target, database), target.threads
                 )
             if self.model.runs_here:
-                feeds = map(self.samples.__getitem__, self.judge.judged)
+                numbers = self.judge.judged if self.model is not checked else ()
+                feeds = map(self.samples.__getitem__, numbers)
                 off = measuring.pooled_error((checked.run(x), self.model.run(x)) for x in feeds)
                 self.errors["compile"] = off
-                if not off <= self._allowed_drift(checked):
+                if off and not off <= self._allowed_drift(checked):
                     raise Error(f"the compiled model differs from the optimized one by {off:.3g}")
                 self._record("compile", self.result, target)
         return self.model

@@ -26,7 +26,7 @@ from tilewright.ops import indexing, movement, normalization, quantized, reducti
 from tilewright.ops.matmul import matmul
 from tilewright.runtime.files import replacing
 
-OPSET = 21
+OPSET = 22
 _MOST_BYTES = 2**31 - 2**20
 _PRIMITIVES = {
     **{x: x.title() for x in "add sub mul div max min neg abs floor ceil round sqrt".split()},

@@ -300,3 +300,9 @@ class TempDirectory:
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
+
+
+def get_global_func(name: str, allow_missing: bool = False) -> None:
+    """Programs ask it whether an optional back end was built in. None of TVM's is."""
+    if not allow_missing:
+        raise Error(f"Tilewright has no global function {name!r}")

@@ -20,6 +20,9 @@ from tilewright.tvm import (
     autotvm_front,
     front,
     meta_schedule_front,
+    msc_config,
+    msc_front,
+    msc_workspace,
     targets,
     testing_tools,
     torch_models,
@@ -101,6 +104,7 @@ _MEASURE = _take(
 MODULES: dict[str, Names] = {
     "": _DEVICES
     | {"IRModule": IRModule, "TVMError": Error, "build": front.build_kernel}
+    | _take(front, "get_global_func")
     # The last release that had Relay, for programs that choose a spelling by version.
     | {"__version__": "0.19.0+tilewright"},
     "autotvm": _MEASURE | _take(autotvm_front, "apply_history_best"),
@@ -114,6 +118,15 @@ MODULES: dict[str, Names] = {
     "contrib": {},
     "contrib.graph_executor": _take(graph_module, "GraphModule create"),
     "contrib.graph_runtime": _take(graph_module, "GraphModule create"),
+    "contrib.msc": {},
+    "contrib.msc.core": {},
+    "contrib.msc.core.tools": _take(msc_config, "ToolType"),
+    "contrib.msc.core.tools.quantize": _take(msc_config, "QuantizeStage"),
+    "contrib.msc.core.utils": _take(msc_config, "MSCFramework MSCStage")
+    | _take(msc_front, "dict_equal")
+    | dict.fromkeys(("msc_dir", "MSCDirectory"), msc_workspace.MSCDirectory),
+    "contrib.msc.core.utils.namespace": _take(msc_config, "MSCFramework"),
+    "contrib.msc.pipeline": _take(msc_front, "MSCManager"),
     "contrib.utils": {"tempdir": front.TempDirectory, "TempDirectory": front.TempDirectory},
     "error": _ERRORS,
     "instrument": _INSTRUMENTS,

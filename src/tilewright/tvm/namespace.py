@@ -20,6 +20,10 @@ _OWN_FILES = (
     "meta_schedule_front",
     "autotvm_front",
     "torch_models",
+    "msc_config",
+    "msc_front",
+    "msc_info",
+    "msc_workspace",
 )
 _modules: dict[str, ModuleType] = {}
 
