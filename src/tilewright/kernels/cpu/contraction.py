@@ -8,7 +8,8 @@ for each task: a block of rows, and a run of panels of columns
             after the last chunk, run the epilogue on the registers
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,6 +30,9 @@ from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
 from tilewright.schedule.template import Hooks, Site, template
 from tilewright.schedule.tree import need
+
+# Gives the right operand at a tap, a depth and a column of a chunk.
+RightReader = Callable[[Sequence[Index], Index, Index], Expr]
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ class _Chunk:
     number: Index
     columns: Index  # that the panel really has
     left: LeftReader
-    right: Callable[[Sequence[Index], Index, Index], Expr]
+    right: RightReader
     partial: Buffer
 
 
@@ -121,20 +125,40 @@ class _Writer:
                 variants = panel_variants(run * t.panels + step, p.columns, t.width)
                 for condition, panel, columns in variants:
                     with b.when(condition), b.loop("chunk", self.chunks) as number:
-                        right = self._right_reader(batch, panel, number, columns)
-                        chunk = _Chunk(batch, first, panel, number, columns, left, right, sums)
-                        for tile in row_tiles(b, count, t.rows, t.line or p.rows):
-                            self._tile(chunk, *tile)
+                        for right in self._right_readers(batch, panel, number, columns, count):
+                            chunk = _Chunk(batch, first, panel, number, columns, left, right, sums)
+                            for tile in row_tiles(b, count, t.rows, t.line or p.rows):
+                                self._tile(chunk, *tile)
 
     def _steps(self, chunk: Index) -> Index:
         return piece(self.product.depth, self.tiling.chunk, chunk)
 
-    def _right_reader(
+    def _right_readers(
+        self, batch: Index, panel: Index, chunk: Index, columns: Index, rows: Index
+    ) -> Iterator[RightReader]:
+        """Yields each way to read the right operand, under the condition for it."""
+        b, t, packed = self.b, self.tiling, self.packed
+        if packed is None:
+            yield self._unpacked_reader(batch, panel, chunk, columns)
+            return
+        read = partial(packed.read, (batch, panel, chunk))
+        is_shared = ex.below(t.rows, rows) & packed.is_slow_to_read
+        if is_shared is not ex.TRUE:
+            with b.when(~is_shared):
+                yield read
+        if is_shared is not ex.FALSE:
+            with b.when(is_shared):
+                copy = b.allocate("right", [t.chunk, t.width], self.dtype, "thread")
+                with b.loop("k", self._steps(chunk) // t.unroll) as turn, b.lanes(t.lanes) as lane:
+                    for step, vector in itertools.product(range(t.unroll), range(t.vectors)):
+                        at = turn * t.unroll + step, vector * t.lanes + lane
+                        b.store(copy, at, read((), *at))
+                yield lambda taps, k, column: copy[k, column]
+
+    def _unpacked_reader(
         self, batch: Index, panel: Index, chunk: Index, columns: Index
-    ) -> Callable[[Sequence[Index], Index, Index], Expr]:
-        b, p, t, packed = self.b, self.product, self.tiling, self.packed
-        if packed is not None:
-            return partial(packed.read, (batch, panel, chunk))
+    ) -> RightReader:
+        b, p, t = self.b, self.product, self.tiling
 
         def in_place(taps: Sequence[Index], k: Index, column: Index) -> Expr:
             at = chunk * t.chunk + k, panel * t.width + column

@@ -125,7 +125,7 @@ def arithmetic(
         is_streamed = p.depth * p.taps * w * lanes > 4096
         stream = w * lanes * p.weight_bytes / _L2_RATE * is_streamed
         multiplies = h * w / rate / gain(p.method, target)
-        multiplies += w * _WIDENING * (p.narrow_bytes < p.itemsize)
+        multiplies += w * _WIDENING * (p.narrow_bytes < p.itemsize and rows <= height)
         step = max(multiplies, loads * (h + w) / _LOADS_PER_CYCLE, chained * _FMA_LATENCY, stream)
         work = p.depth * p.taps * (step + 0.06 * loads * (h + w))
         return work + ending * h * w + _TILE_CYCLES if h * w else 0

@@ -18,6 +18,9 @@ Block = tuple[Index, Index, Index]
 class Packed:
     """`buffer` is (batch, panel, chunk, *taps, step, column). A step has `per_step` elements."""
 
+    # If so, tiles that share a chunk have it decoded once.
+    is_slow_to_read = False
+
     def __init__(self, site: Site, product: Product, width: int, chunk: int) -> None:
         self.site, self.product, self.width, self.chunk = site, product, width, chunk
         self.panels = arith.ceildiv(product.columns, width)
@@ -80,6 +83,8 @@ class _Words(Packed):
 
 class _Levels(Packed):
     """Weights that stay narrow until they are in a register. Two of four bits share a byte."""
+
+    is_slow_to_read = True
 
     def __init__(self, site: Site, product: Product, width: int, chunk: int, spacing: Spacing):
         self._spacing, self._is_half = spacing, spacing.bits == 4

@@ -14,6 +14,7 @@ from tilewright.importers.onnx.node import CONVERTERS, OnnxNode
 from tilewright.importers.routines import filled
 from tilewright.ops import elementwise as ew
 from tilewright.ops import indexing, normalization, reduction
+from tilewright.ops.quantized import dequantize_blocks
 
 # The names of each one's parameters.
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
@@ -153,6 +154,18 @@ def _matmul_n_bits(n: OnnxNode) -> Node:
     if bits not in (2, 4, 8) or block < 1:
         raise Error(f"{bits} bits in blocks of {block} are not supported")
     blocks, dtype = -(-depth // block), n[0].dtype
+    given = n.optional(3)
+    if dtype == "float32" and (given is None or given.dtype == "uint8"):
+        # As one step, the weights stay narrow.
+        narrow = "uint8" if bits == 8 else "uint4"
+        steps = slice_axis(_unpacked(n[1], columns, blocks * block, bits, narrow), 1, 0, depth)
+        middle = Constant(2 ** (bits - 1), narrow)
+        grid = (
+            reshape(n[2], (columns, blocks)),
+            _unpacked(given, columns, blocks, bits, narrow) if given else middle,
+        )
+        whole = call(dequantize_blocks, steps, *grid, axis=1, block=block, dtype=dtype)
+        return plus(_standard(n, "MatMul", n[0], transpose(whole, (1, 0))), n.optional(5))
     levels = reshape(
         _unpacked(n[1], columns, blocks * block, bits, dtype), (columns, blocks, block)
     )
