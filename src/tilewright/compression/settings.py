@@ -36,7 +36,7 @@ SCHEMES = (STATIC, WEIGHTS8, WEIGHTS4)
 # What the guard raises each precision to.
 HIGHER = {STATIC: FLOAT, TOKENS: FLOAT, WEIGHTS8: FLOAT, WEIGHTS4: WEIGHTS8}
 
-_SMOOTHING, _EVENING, _MOST_GAIN = 0.5, 0.6, 100
+_SMOOTHING, _EVENING, _MOST_GAIN = 0.5, 0.65, 100
 
 
 @dataclass(frozen=True)
@@ -176,9 +176,11 @@ def _evening(found: statistics.Statistics, limits: tuple[float, float]) -> list[
     """Stretches quiet channels part of the way to the whole range, which leaves them some room."""
     low, high = limits
     shares = np.maximum(found.least / (low or -1), found.most / (high or 1)).astype(np.float64)
+    # A few samples say little about which channels are quiet.
+    power = _EVENING * found.samples / (found.samples + 4)
     floor = max(float(np.median(shares)) / 2, 1 / _MOST_GAIN)
     return list(
-        (1 / np.minimum(np.maximum(shares, floor) ** _EVENING, max(shares.max(), 1))).tolist()
+        (1 / np.minimum(np.maximum(shares, floor) ** power, max(shares.max(), 1))).tolist()
     )
 
 

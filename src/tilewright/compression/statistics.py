@@ -26,7 +26,7 @@ class Statistics:
         self.most: Array = np.zeros(1, np.float32)
         self.counts, self.reach = np.zeros(BINS), 2.0**-60
         self._sums: Array = np.zeros((2, 1))
-        self._rows = 0
+        self.samples = self._rows = 0
 
     def add(self, rows: Array) -> None:
         self.least = np.minimum(self.least, rows.min(0, initial=0))
@@ -34,7 +34,7 @@ class Statistics:
         if not np.isfinite(peak := self.peaks.max()):
             raise Error("is not finite")
         self._sums = self._sums + np.stack([rows.sum(0), np.einsum("rc,rc->c", rows, rows)])
-        self._rows += len(rows)
+        self.samples, self._rows = self.samples + 1, self._rows + len(rows)
         while self.reach <= peak:
             self.reach *= 2
             self.counts = np.pad(self.counts.reshape(-1, 2).sum(1), (0, BINS // 2))

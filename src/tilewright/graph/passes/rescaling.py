@@ -92,7 +92,14 @@ def _extended(call: Call, args: list[Node], found: list[Sum | None]) -> Sum | No
         constants = [x.array.astype(np.float64) for x in args[1:] if isinstance(x, Constant)]
         is_fresh = len(args) == 3 and len(constants) == 2
         limits = call.attrs["low"], call.attrs["high"]
-        return Sum((args[0],), (constants[0],), constants[1], *limits) if is_fresh else None
+        if not is_fresh:
+            return None
+        term, (factor, shift) = args[0], constants
+        # What a zero point owes joins the shift, while float32 still holds it to a fraction of 1.
+        if is_call(term, ew.subtract) and term.dtype == "int32":
+            if (owed := _known(term.args[1])) is not None and np.abs(owed).max() < 2**20:
+                term, shift = term.args[0], shift - owed * factor
+        return Sum((term,), (factor,), shift, *limits)
     parts = [_operand(x) for x in args] if call.op is ew.add else []
     if parts and not any(found) and all(x.terms and x.terms[0].dtype != "float32" for x in parts):
         return parts[0] + parts[1]

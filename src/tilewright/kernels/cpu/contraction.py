@@ -16,7 +16,7 @@ from functools import partial
 from tilewright import arith
 from tilewright.arith import Index
 from tilewright.kernels.cpu.packing import pack
-from tilewright.kernels.cpu.product import LeftReader, Product, product_of
+from tilewright.kernels.cpu.product import LeftReader, Product, Taps, product_of
 from tilewright.kernels.cpu.tile import (
     TILED_TYPES,
     RegisterTile,
@@ -108,6 +108,8 @@ class _Writer:
         self.block_rows = arith.minimum(self.size, product.rows)
         self.panels = arith.ceildiv(product.columns, tiling.width)
         self.chunks = arith.maximum(arith.ceildiv(product.depth, tiling.chunk), 1)
+        line = product.padded_line
+        self._keeps_to_lines = line > 0 and line % tiling.rows == 0 and self.size % tiling.rows == 0
         is_packed = has_constant_right(site, product)
         self.packed = pack(site, product, tiling.width, tiling.chunk) if is_packed else None
 
@@ -194,14 +196,12 @@ class _Writer:
         if self.chunks != 1:
             with b.when(~is_first):
                 tile.fill(lambda row, column: chunk.partial[row, column])
-        with (
-            b.loops("tap", p.taps) as taps,
-            b.loop("k", self._steps(chunk.number) // t.unroll) as turn,
-        ):
-            self._prefetch(chunk, number, taps, turn)
-            for k in (turn * t.unroll + step for step in range(t.unroll)):
-                left = partial(chunk.left, taps, chunk.number * t.chunk + k)
-                tile.add_product(left, partial(chunk.right, taps, k), t.dot)
+        for taps, rows in self._taps(chunk.first_row + first, height):
+            with b.loop("k", self._steps(chunk.number) // t.unroll) as turn:
+                self._prefetch(chunk, number, taps, turn)
+                for k in (turn * t.unroll + step for step in range(t.unroll)):
+                    left = partial(chunk.left, taps, chunk.number * t.chunk + k)
+                    tile.add_product(left, partial(chunk.right, taps, k), t.dot, rows)
         with b.when(is_last):
             for row, column, total in tile.results(chunk.columns):
                 at = p.position(chunk.batch, chunk.first_row + row, chunk.panel * t.width + column)
@@ -211,10 +211,23 @@ class _Writer:
                 for row, column, total in tile.results():
                     b.store(chunk.partial, (row, column), total)
 
+    def _taps(self, first: Index, height: int) -> Iterator[Taps]:
+        if self._keeps_to_lines:
+            yield from self.product.real_taps(self.b, first, height)
+            return
+        with self.b.loops("tap", self.product.taps) as taps:
+            yield taps, range(height)
+
     def _prefetch(self, chunk: _Chunk, tile: Index, taps: Sequence[Index], turn: Index) -> None:
         t, packed = self.tiling, self.packed
         if packed is not None and t.prefetch:
             tiles = arith.ceildiv(self.block_rows, t.rows)
             start = prefetch_start(packed.buffer, (chunk.batch, chunk.panel, chunk.number), tiles)
             turns = arith.ravel((tile, *taps, turn), (1, *self.product.taps, t.chunk // t.unroll))
-            prefetch_share(self.b, packed.buffer, start, turns, packed.per_step * t.unroll, tiles)
+            elements = packed.per_step * t.unroll
+            if self._keeps_to_lines and isinstance(tiles, int) and tiles > 2:
+                # The first and the last tile may each pass over a line of taps.
+                down, across = self.product.taps
+                turns -= across * (t.chunk // t.unroll)
+                elements = -(-elements * tiles * down // (tiles * down - 2))
+            prefetch_share(self.b, packed.buffer, start, turns, elements, tiles)

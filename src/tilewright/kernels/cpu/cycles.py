@@ -8,7 +8,7 @@ from tilewright import arith
 from tilewright.kernels.cpu.access import is_contiguous, stride
 from tilewright.kernels.cpu.blocked import Blocking
 from tilewright.kernels.cpu.contraction import Tiling
-from tilewright.kernels.cpu.product import Product
+from tilewright.kernels.cpu.product import MOST_SKIPPING_TAPS, Product
 from tilewright.kernels.cpu.tile import LINE_BYTES
 from tilewright.kernels.cpu.winograd import Patching
 from tilewright.loop import expr as ex
@@ -54,6 +54,18 @@ class Problem:
     method: str = "plain"
     dot: str = ""
     narrow_bytes: float = 0  # of a word of weights, if that is not `itemsize`
+    padded_line: int = 0
+    real_shares: tuple[float, float] = (1, 1)
+
+    def keeps_to_lines(self, height: int) -> bool:
+        is_direct = self.method == "plain" and self.points == 1
+        return is_direct and self.padded_line > 0 and self.padded_line % height == 0
+
+    def real_share(self, height: int) -> float:
+        """Of the taps, those that tiles of this height do not pass over."""
+        down, across = self.real_shares
+        is_whole = height == self.padded_line and self.taps <= MOST_SKIPPING_TAPS**2
+        return down * (across if is_whole else 1) if self.keeps_to_lines(height) else 1
 
     @property
     def weight_bytes(self) -> float:
@@ -95,6 +107,8 @@ def describe(product: Product, is_right_constant: bool) -> Problem:
         math.prod(product.taps[:-2]),
         dot=product.dot.primitive,
         narrow_bytes=product.dot.terms * bits / 8,
+        padded_line=product.padded_line,
+        real_shares=product.real_shares() if product.padded_line else (1, 1),
     )
 
 
@@ -127,7 +141,7 @@ def arithmetic(
         multiplies = h * w / rate / gain(p.method, target)
         multiplies += w * _WIDENING * (p.narrow_bytes < p.itemsize and rows <= height)
         step = max(multiplies, loads * (h + w) / _LOADS_PER_CYCLE, chained * _FMA_LATENCY, stream)
-        work = p.depth * p.taps * (step + 0.06 * loads * (h + w))
+        work = p.depth * p.taps * p.real_share(height) * (step + 0.06 * loads * (h + w))
         return work + ending * h * w + _TILE_CYCLES if h * w else 0
 
     def cut(total: int, size: int) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ over the taps of its window as well as over `depth`, the group's input channels.
 words, each of which holds several `elements` if they are bytes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tilewright import arith
@@ -23,8 +23,13 @@ from tilewright.schedule.template import Hooks
 from tilewright.schedule.tree import ScheduleError, need
 from tilewright.target import Target
 
+# Passing over the padding at the sides takes a loop for each tap across.
+MOST_SKIPPING_TAPS = 3
+
 # Gives the left operand at a tap, a depth and a row of a block.
 LeftReader = Callable[[Sequence[Index], Index, Index], Expr]
+# A place in the window, and the rows of a tile for which it counts.
+Taps = tuple[Sequence[Index], Sequence[int]]
 
 
 class Product:
@@ -74,6 +79,19 @@ class Product:
         value, _, k = self.left_sample()
         is_plain = isinstance(value, ex.Load) and value.guard is ex.TRUE
         return not (is_plain and is_contiguous(value, k) and self.dot.is_in_memory(self.elements))
+
+    @property
+    def padded_line(self) -> int:
+        """The rows in a line of pixels, if tiles that keep to one may pass over the padding."""
+        return 0
+
+    def real_shares(self) -> tuple[float, float]:
+        """Of the taps down and across a window, those that are not on padding."""
+        return 1, 1
+
+    def real_taps(self, b: Builder, first: Index, height: int) -> Iterator[Taps]:
+        """Yields the taps of a tile inside their loops. It must keep to a `padded_line`."""
+        raise NotImplementedError
 
     def left_block(
         self, b: Builder, batch: Index, first: Index, count: Index, most: Index, lanes: int
@@ -157,6 +175,38 @@ class _Pixels(Product):
     @property
     def copies_left(self) -> bool:
         return not self._is_pointwise or super().copies_left
+
+    @property
+    def padded_line(self) -> int:
+        sizes = [*self._pixel_shape[1:], *self._tag.data.shape[1:-1]]
+        sizes += [x for slide in self._tag.window for x in (slide.before, slide.after)]
+        is_fixed = len(self.taps) == 2 and all(isinstance(size, int) for size in sizes)
+        is_zero = not (self._tag.fill or self.dot.offset)
+        return arith.estimate(sizes[1]) if is_fixed and is_zero and any(sizes[4:]) else 0
+
+    def real_shares(self) -> tuple[float, float]:
+        def share(slide: Slide, count: Index, size: Index) -> float:
+            places = range(arith.estimate(count))
+            real = (max(arith.estimate(slide.taps_between(at, 0, size)), 0) for at in places)
+            return sum(real) / (len(places) * slide.taps)
+
+        down, across = map(share, self._tag.window, self._pixel_shape[1:], self._tag.data.shape[1:])
+        return down, across
+
+    def real_taps(self, b: Builder, first: Index, height: int) -> Iterator[Taps]:
+        (down, across), (_, tall, wide, _) = self._tag.window, self._tag.data.shape
+        line = first // self.padded_line % self._pixel_shape[1]
+        top = arith.maximum(arith.ceildiv(-down.source(line, 0), down.dilation), 0)
+        with b.loop("tap", arith.maximum(down.taps_between(line, 0, tall), 0)) as step:
+            if height < self.padded_line or across.taps > MOST_SKIPPING_TAPS:
+                with b.loop("tap", across.taps) as tap:
+                    yield (top + step, tap), range(height)
+                return
+            for tap in range(across.taps):
+                rows = [
+                    x for x in range(height) if ex.within(across.source(x, tap), wide) is ex.TRUE
+                ]
+                yield (top + step, tap), rows
 
     def left_block(
         self, b: Builder, batch: Index, first: Index, count: Index, most: Index, lanes: int

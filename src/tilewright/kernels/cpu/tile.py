@@ -78,11 +78,16 @@ class RegisterTile:
         value = ex.apply(op, x, y, total[lane]) if op else combine("add", total[lane], x * y)
         self._b.store(total, [lane], value)
 
-    def add_product(self, left: Operand, right: Operand, op: str = "") -> None:
-        """Adds `left(row) * right(column)`, or else applies `op` to them and the total."""
+    def add_product(
+        self, left: Operand, right: Operand, op: str = "", rows: Sequence[int] | None = None
+    ) -> None:
+        """Adds `left(row) * right(column)`, or else applies `op` to them and the total.
+
+        `rows` limits it to some, counted from the first.
+        """
         with self._b.lanes(self._lanes) as lane:
             vectors = self._loaded(right, lane)
-            for row in self._rows:
+            for row in self._rows if rows is None else [self._rows[k] for k in rows]:
                 factor = self._held(left(row), lane)
                 for offset, vector in vectors.items():
                     self._add((row, offset), lane, factor, vector, op)

@@ -136,7 +136,8 @@ def tile_shapes(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]]
     shapes = [
         (rows, vectors)
         for vectors in range(1, min(most, -(-p.columns // lanes)) + 1)
-        for rows in range(1, min(p.most_rows, p.rows) + 1)
+        for rows in range(1, min(MOST_ROWS, p.rows) + 1)
+        if rows <= p.most_rows or p.keeps_to_lines(rows)
         if (rows + each) * vectors + spare <= isa.registers
     ]
     shapes.sort(key=lambda shape: cycles.arithmetic(p, p.rows, p.columns, lanes, *shape, target))
