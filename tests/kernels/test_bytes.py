@@ -70,6 +70,29 @@ def test_convolutions_are_exact(seed, target):
 
 
 @pytest.mark.parametrize("target", ALL)
+@pytest.mark.parametrize(
+    ("width", "slide"),
+    [
+        (7, Slide(3, 1, 1, 1, 1)),
+        (28, Slide(3, 2, 1, 1, 1)),
+        (6, Slide(3, 1, 2, 2, 2)),
+        (12, Slide(5, 1, 1, 2, 2)),
+        (2, Slide(2, 1, 1, 3, 2)),
+    ],
+)
+def test_tiles_that_pass_over_the_padding(width, slide, target):
+    net = Net()
+    x = random_bytes(net.rng, "uint8", 2, 5, width, 16)
+    w = random_bytes(net.rng, "int8", slide.taps, slide.taps, 16, 32)
+    options = {"strides": [slide.stride] * 2, "dilations": [slide.dilation] * 2}
+    options["pads"] = [slide.before] * 2 + [slide.after] * 2
+    data = net.Transpose(net.input(["n", *x.shape[1:]], "uint8"), perm=[0, 3, 1, 2])
+    y = net.Transpose(net.ConvInteger(data, w.transpose(3, 2, 0, 1), **options), perm=[0, 2, 3, 1])
+    expected = numpy_conv(x.astype(int), w.astype(int), [slide] * 2, 1)
+    np.testing.assert_array_equal(run(net.model(y), {"x0": x}, target), expected)
+
+
+@pytest.mark.parametrize("target", ALL)
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 2050, 70), (37, 64, 50), (20, 7, 3)])
 def test_products_are_exact_with_symbolic_rows_and_zero_points(rows, depth, columns, target):
     net = Net()

@@ -179,9 +179,7 @@ def _evening(found: statistics.Statistics, limits: tuple[float, float]) -> list[
     # A few samples say little about which channels are quiet.
     power = _EVENING * found.samples / (found.samples + 4)
     floor = max(float(np.median(shares)) / 2, 1 / _MOST_GAIN)
-    return list(
-        (1 / np.minimum(np.maximum(shares, floor) ** power, max(shares.max(), 1))).tolist()
-    )
+    return list((1 / np.minimum(np.maximum(shares, floor) ** power, max(shares.max(), 1))).tolist())
 
 
 def _smoothing(found: statistics.Statistics, layer: Call) -> list[float]:

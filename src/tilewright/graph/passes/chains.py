@@ -85,7 +85,9 @@ def _is_heavy_window(layer: Call) -> bool:
 
 
 def _shares_lines(group: Group, sink: Group) -> bool:
-    if arith.estimate(group.output.type.nbytes) < _LEAST_HANDED_BYTES:
+    # Products of bytes are four times as quick, so a smaller tensor holds them up as much.
+    has_bytes = any(x.dtype == "int32" for x in (*group.calls, *sink.calls) if x.op is window.conv)
+    if arith.estimate(group.output.type.nbytes) * (4 if has_bytes else 1) < _LEAST_HANDED_BYTES:
         return False
     own, later = _layers(group), _layers(sink)
     if not own or not later or sum(group.output in call.args for call in sink.calls) != 1:

@@ -139,7 +139,10 @@ def arithmetic(
         is_streamed = p.depth * p.taps * w * lanes > 4096
         stream = w * lanes * p.weight_bytes / _L2_RATE * is_streamed
         multiplies = h * w / rate / gain(p.method, target)
-        multiplies += w * _WIDENING * (p.narrow_bytes < p.itemsize and rows <= height)
+        if p.dot == "dot2":
+            multiplies += (w + h / 2) * _WIDENING / 2
+        elif p.narrow_bytes < p.itemsize and rows <= height:
+            multiplies += w * _WIDENING
         step = max(multiplies, loads * (h + w) / _LOADS_PER_CYCLE, chained * _FMA_LATENCY, stream)
         work = p.depth * p.taps * p.real_share(height) * (step + 0.06 * loads * (h + w))
         return work + ending * h * w + _TILE_CYCLES if h * w else 0

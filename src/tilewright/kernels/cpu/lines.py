@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright import arith
 from tilewright.kernels.cpu.chain import data_of, downward
-from tilewright.kernels.cpu.product import product_for
+from tilewright.kernels.cpu.product import has_bytes, product_for
 from tilewright.kernels.cpu.tiling import plan_for_lines
 from tilewright.schedule import Schedule
 from tilewright.schedule.template import Hooks, Site
@@ -16,6 +16,8 @@ from tilewright.target import Target
 _SHORTEST_LINE, _LONGEST_FREE_LINE = 12, 128
 # Bytes a cycle at which a tensor that has left a core's own cache is written and read back.
 _HANDING_RATE = 24
+# Products of bytes are too quick to hide any of that, above all between distant cores.
+_BYTE_HANDING_RATE = 1.5
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,10 @@ def _chained(
         parts.append([layer.template, len(layer.blocks), length, parameters])
         each_line.append(line)
         apart += usual * arith.estimate(total // length) / target.threads
+    rate = _BYTE_HANDING_RATE if any(map(has_bytes, anchors)) else _HANDING_RATE
     for result in results[:-1]:
         share = arith.estimate(result.nbytes) / target.threads
-        apart += share / _HANDING_RATE * min(share / target.l2_bytes * 2, 1)
+        apart += share / rate * min(share / target.l2_bytes * 2, 1)
     images, height = results[-1].shape[:2] if later else (1, rows[-1] // lengths[-1])
     line, start = sum(each_line), 0.0
     for turn, slide in later:

@@ -230,7 +230,8 @@ def plain_chunk(p: Problem, width: int, tiles: int, target: Target) -> int:
 
 
 def unrolling(p: Problem, chunk: int, totals: int) -> int:
-    if not p.has_fixed_depth:
+    # LLVM would reorder the separate additions of unrolled pairs, and then spill.
+    if not p.has_fixed_depth or p.dot == "dot2":
         return 1
     if chunk == p.depth <= 4:
         return chunk
