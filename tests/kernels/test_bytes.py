@@ -6,7 +6,18 @@ import ml_dtypes
 import numpy as np
 import pytest
 from emulation import run_on_arm
-from support import EFFORT, TARGETS, Net, assert_close, fenced, kernels, numpy_conv, reference
+from onnx import TensorProto
+from support import (
+    EFFORT,
+    TARGETS,
+    Net,
+    assert_close,
+    check,
+    fenced,
+    kernels,
+    numpy_conv,
+    reference,
+)
 
 import tilewright as tw
 from tilewright.codegen.llvm import objects
@@ -209,3 +220,12 @@ def test_rounding_takes_ties_to_even_and_saturates(dtype, target):
     proto = net.model(net.QuantizeLinear(net.input(x.shape), 1.0, np.array(3, dtype)))
     expected = (np.rint(x) + 3).clip(info.min, info.max).astype(dtype)
     np.testing.assert_array_equal(run(proto, {"x0": x}, target), expected)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("code", [TensorProto.UINT8, TensorProto.INT16])
+@pytest.mark.parametrize("columns", [1, 17])
+def test_a_lone_narrowed_lane_leaves_its_neighbours_alone(columns, code, target):
+    net = Net()
+    weights = net.rng.integers(0, 5, (8, columns), "int32")
+    check(net, net.Cast(net.MatMul(net.input([9, 8], "int32"), weights), to=code), target=target)

@@ -126,7 +126,6 @@ def _stored_order(call: Call) -> list[int]:
 
 def _rounded_data(layer: Call, data: Node, setting: Setting) -> Node | None:
     if setting.precision == TOKENS:
-        gains = Constant(setting.gains, "float32")
-        return build.call(ew.divide, by_tokens(data, gains), gains)
+        return build.call(ew.divide, by_tokens(data, setting), Constant(setting.gains, "float32"))
     site = input_site(layer, setting)
     return site.values(site.levels(data)) if site else None

@@ -53,8 +53,10 @@ class Site(NamedTuple):
     def _grid(self, with_gains: bool) -> tuple[Constant, Constant]:
         low, high = self.limits
         step = max((high - low) / 255, LEAST_SCALE)
+        # An even zero point can be added before rounding, which is quicker.
+        zero = min(round(-low / step / 2) * 2, 254)
         scales = step / np.reshape(self.gains, self.shape) if with_gains else step
-        return Constant(scales, "float32"), Constant(round(-low / step), "uint8")
+        return Constant(scales, "float32"), Constant(zero, "uint8")
 
     def levels(self, x: Node) -> Node:
         return build.call(quantized.quantize, x, *self._grid(True), dtype="uint8", **ROUNDING)
@@ -82,12 +84,14 @@ def input_site(layer: Call, setting: Setting) -> Site | None:
     return limits and Site.of(limits, setting.gains, layer)
 
 
-def by_tokens(x: Node, gains: Constant) -> Node:
-    """It gives about `x * gains`."""
-    scales = build.call(quantized.row_scales, x, gains)
-    levels = build.call(quantized.quantize_rows, x, gains, scales)
-    zero = Constant(quantized.ROW_ZERO, "uint8")
-    return build.call(quantized.dequantize, levels, scales, zero, dtype="float32")
+def by_tokens(x: Node, setting: Setting) -> Node:
+    """It gives about `x` times the gains."""
+    gains, zero = Constant(setting.gains, "float32"), setting.token_zero
+    scales = build.call(quantized.row_scales, x, gains, zero=zero)
+    levels = build.call(quantized.quantize_rows, x, gains, scales, zero=zero)
+    return build.call(
+        quantized.dequantize, levels, scales, Constant(zero, "uint8"), dtype="float32"
+    )
 
 
 class Quantizer:
@@ -139,7 +143,7 @@ class Quantizer:
             return build.recall(layer, [weights, args[1]])
         data = args[0]
         if setting.precision == TOKENS:
-            data = by_tokens(data, Constant(setting.gains, "float32"))
+            data = by_tokens(data, setting)
         elif site := input_site(layer, setting):
             data = site.values(levels(site, data), undoes_gains=False)
         result = build.recall(layer, [data, weights])

@@ -36,6 +36,7 @@ SCHEMES = (STATIC, WEIGHTS8, WEIGHTS4)
 # What the guard raises each precision to.
 HIGHER = {STATIC: FLOAT, TOKENS: FLOAT, WEIGHTS8: FLOAT, WEIGHTS4: WEIGHTS8}
 
+_TOKEN_ZEROS = (128, 48, 16)
 _SMOOTHING, _EVENING, _MOST_GAIN = 0.5, 0.65, 100
 
 
@@ -52,6 +53,7 @@ class Setting:
     gains: list[float] | None = None
     output_gains: list[float] | None = None
     means: list[float] | None = None
+    token_zero: int = 128
     nudges: Array | None = None
 
 
@@ -134,6 +136,7 @@ def calibrate(
             output_range=ranges[result] if is_static and result else None,
             gains=gains,
             output_gains=evened.get(result) if is_static and result else None,
+            token_zero=_token_zero(found[data], gains) if precision == TOKENS else 128,
             means=found[data].means.tolist(),
             nudges=grid_of(call, precision == WEIGHTS4, gains).nudges(
                 call, moments.pop(call), gains
@@ -154,6 +157,7 @@ def parse_settings(content: Any, nudges: Mapping[str, Array], graph: Graph) -> S
         is_sound &= own.precision not in (TOKENS, WEIGHTS4) or call.op is matmul
         is_sound &= (own.precision, None) not in ((STATIC, own.input_range), (TOKENS, own.gains))
         is_sound &= all(-1e30 < low <= 0 <= high < 1e30 for low, high in ranges.values())
+        is_sound &= own.token_zero in range(1, 129)
         is_sound &= own.nudges is None or own.nudges.shape == call.args[1].shape
         is_sound &= own.gains is None or own.precision in (STATIC, TOKENS)
         for values, x in (
@@ -180,6 +184,15 @@ def _evening(found: statistics.Statistics, limits: tuple[float, float]) -> list[
     power = _EVENING * found.samples / (found.samples + 4)
     floor = max(float(np.median(shares)) / 2, 1 / _MOST_GAIN)
     return list((1 / np.minimum(np.maximum(shares, floor) ** power, max(shares.max(), 1))).tolist())
+
+
+def _token_zero(found: statistics.Statistics, gains: list[float] | None) -> int:
+    """Rows that are mostly positive, as after GELU, get finer steps from a low zero point."""
+    rows = np.reshape(found.examples, (len(found.examples), len(found.peaks))) * np.array(gains)
+    least, most = rows.min(1, initial=0), rows.max(1, initial=0)
+    return min(
+        _TOKEN_ZEROS, key=lambda x: np.square(np.maximum(most / (255 - x), least / -x)).sum()
+    )
 
 
 def _smoothing(found: statistics.Statistics, layer: Call) -> list[float]:

@@ -15,7 +15,7 @@ from tilewright.loop.evaluate import Array
 from tilewright.target import Target
 
 BINS = 4096
-_COUNTED_ELEMENTS = 1 << 16
+_COUNTED_ELEMENTS, _EXAMPLES_EACH, _MOST_EXAMPLES = 1 << 16, 8, 128
 
 
 class Statistics:
@@ -26,6 +26,7 @@ class Statistics:
         self.most: Array = np.zeros(1, np.float32)
         self.counts, self.reach = np.zeros(BINS), 2.0**-60
         self._sums: Array = np.zeros((2, 1))
+        self.examples: list[Array] = []  # a few whole rows
         self.samples = self._rows = 0
 
     def add(self, rows: Array) -> None:
@@ -35,6 +36,8 @@ class Statistics:
             raise Error("is not finite")
         self._sums = self._sums + np.stack([rows.sum(0), np.einsum("rc,rc->c", rows, rows)])
         self.samples, self._rows = self.samples + 1, self._rows + len(rows)
+        if len(self.examples) < _MOST_EXAMPLES:
+            self.examples += list(rows[:: len(rows) // _EXAMPLES_EACH | 1].copy())
         while self.reach <= peak:
             self.reach *= 2
             self.counts = np.pad(self.counts.reshape(-1, 2).sum(1), (0, BINS // 2))

@@ -177,12 +177,14 @@ def _linear(w: _Writer, call: Call, x: str, scale: str, zero: str) -> str:
 
 
 def _row_scales(w: _Writer, call: Call, x: str, gains: str) -> str:
-    peaks = w.ReduceMax(w.Abs(w.Mul(x, gains)), [-1])
-    return w.Max(w.Mul(peaks, np.float32(1 / 127)), np.float32(quantized.LEAST_ROW_SCALE))
+    values, zero = w.Mul(x, gains), call.attrs["zero"]
+    above = w.Mul(w.ReduceMax(values, [-1]), np.float32(1 / (255 - zero)))
+    below = w.Mul(w.ReduceMin(values, [-1]), np.float32(-1 / min(zero, 127)))
+    return w.Max(above, below, np.float32(quantized.LEAST_ROW_SCALE))
 
 
 def _quantize_rows(w: _Writer, call: Call, x: str, gains: str, scales: str) -> str:
-    zeros = w.Expand(np.uint8(quantized.ROW_ZERO), w.Shape(scales))
+    zeros = w.Expand(np.uint8(call.attrs["zero"]), w.Shape(scales))
     return w.QuantizeLinear(w.Mul(x, gains), scales, zeros, axis=-1, block_size=call.shape[-1])
 
 

@@ -146,8 +146,9 @@ def _take(x: Any, positions: Any, *, axis: int) -> Any:
     return taken.reshape((*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]))
 
 
-def _row_scales(x: Any, gains: Any) -> Any:
-    return ((x * gains).abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30).detach()
+def _row_scales(x: Any, gains: Any, *, zero: int) -> Any:
+    least, most = (x * gains).detach().aminmax(dim=-1, keepdim=True)
+    return torch.maximum(most / (255 - zero), least / -min(zero, 127)).clamp(min=1e-30)
 
 
 _RULES: dict[Any, Callable[..., Any]] = {

@@ -12,7 +12,6 @@ from tilewright.ops.elementwise import pointwise
 from tilewright.ops.operator import Operator, operator, require, with_item
 from tilewright.ops.reduction import reduce_elements
 
-ROW_ZERO = 128
 LEAST_ROW_SCALE = 2.0**-120
 
 
@@ -84,32 +83,39 @@ def _requantize(total: Expr, factor: Expr, zero: Expr, *, dtype: str) -> Expr:
     return _stored(ex.cast(total, "float64") * ex.cast(factor, "float64"), zero, dtype)
 
 
-def _rescale(*operands: Expr, low: float, high: float, dtype: str) -> Expr:
-    """Takes pairs of a term and its factor, and then a shift. It clips their sum."""
+def _rescale(*operands: Expr, low: float, high: float, dtype: str, odd: bool = False) -> Expr:
+    """Takes pairs of a term and its factor, and then a shift. It clips their sum.
+
+    With `odd`, 1 is added after rounding: the part of a zero point that would move ties.
+    """
     *pairs, total = operands
     for term, factor in zip(pairs[::2], pairs[1::2], strict=True):
         total = apply("fma", ex.cast(term, "float32"), factor, total)
     total = apply("max", total, low) if low > -math.inf else total
     total = apply("min", total, high) if high < math.inf else total
+    total = apply("round", total) + 1 if odd else total
     return _to_byte(total) if dtype == "uint8" else total
 
 
-def _quantize_rows(x: Expr, gain: Expr, scale: Expr) -> Expr:
-    return _to_byte(apply("fma", x * gain, 1 / scale, ROW_ZERO))
+def _quantize_rows(x: Expr, gain: Expr, scale: Expr, *, zero: int) -> Expr:
+    return _to_byte(apply("fma", x * gain, 1 / scale, zero))
 
 
 @operator()
-def row_scales(x: Buffer, gains: Buffer) -> Tensor:
-    """For each row of `x * gains`, the scale with which it just fits into signed bytes."""
+def row_scales(x: Buffer, gains: Buffer, *, zero: int) -> Tensor:
+    """For each row of `x * gains`, the scale with which it just fits into bytes around `zero`."""
 
     def size(at: tuple[Index, ...]) -> Expr:
+        value = x[at] * gains[at[-1]]
+        if zero != 128:
+            value = select(value < 0, value * ((255 - zero) / zero), value)
         # Sizes compare as their bits do, which is quicker, and puts NaN above them all.
-        return ex.bitcast(x[at] * gains[at[-1]], "int32") & 0x7FFFFFFF
+        return ex.bitcast(value, "int32") & 0x7FFFFFFF
 
     peaks = reduce_elements("peak", x.shape, [len(x.shape) - 1], "max", size)
 
     def scale(*i: Index) -> Expr:
-        return apply("max", ex.bitcast(peaks[i], "float32") * (1 / 127), LEAST_ROW_SCALE)
+        return apply("max", ex.bitcast(peaks[i], "float32") * (1 / (255 - zero)), LEAST_ROW_SCALE)
 
     return compute("scale", peaks.shape, scale)
 

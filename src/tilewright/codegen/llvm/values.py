@@ -325,6 +325,11 @@ class ValueWriter:
             w.effect(f"store {value}, {pointer}, align {align}")
         else:
             kind = "store" if step == 1 else "scatter"
+            if mask and step == 1 and value.element[0] == "i" and self.isa.vector_bytes == 64:
+                # If LLVM sees that one lane is live, it stores that lane before narrowing it, and
+                # so overwrites the neighbours. A condition that it cannot see through stops that.
+                is_called = w.binary("icmp ne", w.parameters[0], Value("null", "ptr"))
+                mask = w.binary("and", mask, is_called)
             name = f"llvm.masked.{kind}.{suffix(value)}.{suffix(pointer)}"
             w.call(name, value, pointer, w.splat(mask or Value("true", "i1"), self.width))
 

@@ -38,13 +38,13 @@ class Sum:
         """Without its clip."""
         return Sum(self.terms, tuple(x * gain for x in self.factors), self.shift * gain)
 
-    def node(self, dtype: str = "float32") -> Node:
+    def node(self, dtype: str = "float32", odd: bool = False) -> Node:
         # A lone number would be written into the kernel, which no other layer could then share.
         arrays = np.broadcast_arrays(*self.factors, self.shift)
         *factors, shift = (Constant(x.astype(np.float32)) for x in arrays)
         pairs = [x for pair in zip(self.terms, factors, strict=True) for x in pair]
         return build.call(
-            quantized.rescale, *pairs, shift, low=self.low, high=self.high, dtype=dtype
+            quantized.rescale, *pairs, shift, low=self.low, high=self.high, dtype=dtype, odd=odd
         )
 
 
@@ -131,7 +131,8 @@ def _rounded(call: Call, total: Sum, args: list[Node]) -> Node | None:
     lows, highs = (np.unique(x / scale + zero).tolist() for x in (total.low, total.high))
     lows = lows if lows[-1] >= 0.5 else [-math.inf]
     highs = highs if highs[0] <= 254.5 else [math.inf]
-    if len(lows) > 1 or len(highs) > 1:
+    odd, *others = np.unique(zero % 2).tolist()
+    if len(lows) > 1 or len(highs) > 1 or others:
         return None
-    moved = total.scaled(1 / scale) + Sum((), (), zero)
-    return replace(moved, low=float(lows[0]), high=float(highs[0])).node("uint8")
+    moved = total.scaled(1 / scale) + Sum((), (), zero - odd)
+    return replace(moved, low=lows[0] - odd, high=highs[0] - odd).node("uint8", bool(odd))
