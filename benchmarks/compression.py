@@ -19,11 +19,13 @@ from models import model_path
 import tilewright as tw
 from tilewright.bench import peers, timing
 from tilewright.compression.measuring import pooled_error
+from tilewright.compression.settings import SCHEMES
 
 ENCODERS = {
     "bert_base": ("google-bert/bert-base-uncased", 128),
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", 32),
 }
+DECODER = "openai-community/gpt2"
 THREADS, CALIBRATED = 2, 64
 
 
@@ -116,6 +118,40 @@ def accuracy(args: argparse.Namespace) -> None:
             print(f"top-1 agreement {np.equal(*np.argmax(results, -1)).mean():.2%}")
 
 
+def decoder(args: argparse.Namespace) -> None:
+    """A call on one token reads every weight once, as a step of decoding does."""
+    import torch
+    import transformers
+
+    class Logits(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = transformers.AutoModelForCausalLM.from_pretrained(DECODER)
+
+        def forward(self, input_ids):
+            return self.net(input_ids=input_ids, use_cache=False).logits
+
+    data, test = (
+        [x["input_ids"] for x in real_data.texts(DECODER, 48, 32, seed)] for seed in (0, 1)
+    )
+    lengths = [{1: torch.export.Dim("tokens", min=1, max=1024)}]
+    program = torch.export.export(Logits().eval(), (torch.tensor(data[0]),), dynamic_shapes=lengths)
+    models = {"float32": tw.compile(program, threads=THREADS)}
+    for scheme in SCHEMES:
+        models[scheme] = tw.compress(
+            program, data, quantize=scheme, max_error=None, threads=THREADS
+        )
+    times = [
+        timing.interleaved({k: partial(m, x) for k, m in models.items()}, args.seconds)
+        for x in (test[0][:, :1], test[0])
+    ]
+    tokens = {k: np.concatenate([m(x).argmax(-1) for x in test]) for k, m in models.items()}
+    for name, model in models.items():
+        line = f"{name:<14}{model.program.weights.nbytes / 1e6:5.0f} MB"
+        line += f"{times[0][name] * 1e3:7.2f} ms for 1 token{times[1][name] * 1e3:7.2f} ms for 48"
+        print(f"{line}   same next token {(tokens[name] == tokens['float32']).mean():.1%}")
+
+
 def pruning(args: argparse.Namespace) -> None:
     for name in args.names or ["resnet50"]:
         data = feeds(name, CALIBRATED, 0)
@@ -173,7 +209,7 @@ def cost(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, accuracy, pruning, digits, cost)}
+    parts = {part.__name__: part for part in (speed, accuracy, decoder, pruning, digits, cost)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("names", nargs="*")

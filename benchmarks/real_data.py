@@ -40,6 +40,7 @@ def texts(model: str, tokens: int, count: int, seed: int, by_sentence: bool = Fa
     # Even and odd seeds never share a passage.
     chosen = np.random.default_rng(seed).permutation(pieces[seed % 2 :: 2])[:count].tolist()
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     options = {"padding": "max_length", "truncation": True, "max_length": tokens}
     encoded = (tokenizer(text, return_tensors="np", **options) for text in chosen)
     return [{name: x[name] for name in ("input_ids", "attention_mask")} for x in encoded]

@@ -100,6 +100,16 @@ def test_a_symbolic_model_is_right_at_other_sizes_after_tuning():
     assert model.report.trials == len(reports) and model.report.tasks
 
 
+def test_products_of_bytes_are_tuned_too():
+    net = Net()
+    weights = net.rng.integers(-128, 128, (32, 16, 3, 3), "int8")
+    proto = net.model(net.ConvInteger(net.input([1, 16, 14, 14], "uint8"), weights, pads=[1] * 4))
+    tasks, _ = extract_tasks(optimize(pipeline.read(proto, [None] * 3, None)[0]), TARGET)
+    with Database(None) as database:
+        search_alone(tasks[0], 2, database, Effort("random", trials_each=8))
+        assert [trial.failure for trial in database.trials()] == [None] * 8
+
+
 def choose(trace, threads=2, workload=None):
     graph, task, _ = opened()
     setting, model = (target_key(TARGET), threads), model_key(graph)

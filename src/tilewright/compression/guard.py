@@ -36,11 +36,12 @@ def hold(
     first = error = error_of(settings)
     if error <= limit:
         return settings
-    floor = error_of({})
+    floor = error_of({}) if settings else first
     if floor > limit:
+        both = f" with no layer quantised, and {first:.3g} with all" if settings else ""
         raise Error(
-            f"the error is {floor:.3g} with no layer quantised, and {first:.3g} with all, over"
-            f" max_error={limit:g}; prune less, distil, or allow more"
+            f"after pruning the error is {floor:.3g}{both}, over max_error={limit:g};"
+            " prune less, distil, or allow more"
         )
     squares, least = sensitivities(graph, settings, judge, target), 1
     while error > limit:

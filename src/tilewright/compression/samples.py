@@ -38,6 +38,7 @@ class Spool:
             for name, x in arrays.items():
                 self._entries[-1].append((name, self._file.seek(0, os.SEEK_END), x.shape, x.dtype))
                 self._file.write(x.tobytes())
+            self._file.flush()
         except OSError as error:
             raise Error(
                 f"cannot keep samples in {tempfile.gettempdir()}: {error.strerror}"
