@@ -85,6 +85,15 @@ def test_only_what_the_pipeline_wrote_is_deleted(tmp_path):
     assert list(tmp_path.iterdir()) == [folder]
 
 
+def test_a_plan_of_the_user_outlives_a_tool_that_adds_to_it(tmp_path):
+    MSCManager(function(), config(tmp_path / "first", pruner=PRUNER)).run_pipe()
+    (tmp_path / "first" / "pruner.json").rename(tmp_path / "quantizer.json")
+    manager = MSCManager(function(), config(tmp_path, quantizer=[]))
+    assert manager.run_pipe()["success"]
+    manager.destory()
+    assert "prune" in json.loads((tmp_path / "quantizer.json").read_text())["tools"]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

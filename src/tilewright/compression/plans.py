@@ -46,7 +46,7 @@ class Plan:
                 if not isinstance(whole, dict) or whole.get("format") != FORMAT:
                     raise Error("this is not a compression plan of Tilewright's")
                 if whole["version"] != VERSION:
-                    raise Error(f"plan version {whole['version']} needs a newer Tilewright")
+                    raise Error(f"plan version {whole['version']!r} needs a newer Tilewright")
                 self._sections = dict(whole["tools"])
 
     @contextmanager
@@ -107,13 +107,14 @@ class Plan:
             return dict(archive.items())
 
     def save(self) -> list[Path]:
-        """Gives the files that it wrote."""
+        """Gives the files that it made, and not those that it only added to."""
         if self.path is None or not self._is_changed:
             return []
+        made = [path for path in (*self._weights, self.path) if not path.exists()]
         with self._explained():
             for file, weights in self._weights.items():
                 write_arrays(file, weights)
             with replacing(self.path) as out:
                 whole = {"format": FORMAT, "version": VERSION, "tools": self._sections}
                 out.write(json.dumps(whole).encode())
-        return [*self._weights, self.path]
+        return made

@@ -102,7 +102,8 @@ class MSCManager:
         options = dict(config.get("compile", {}).get("run_config", {}))
         database, graph = options.pop("database", None), self._parsed()
         target = parse_target(options.pop("target", "cpu"), **options)
-        self._info = model_info(graph)
+        # Tools may share a file.
+        self._info, self._plan = model_info(graph), functools.cache(Plan)
         with Compression(graph, parse_target("cpu", target.threads)) as stages:
             self._stages, self._golden = stages, functools.cache(self._native)
             stages.seconds[MSCStage.PARSE] = time.perf_counter() - start
@@ -177,7 +178,7 @@ class MSCManager:
 
     def _apply(self, tool: Tool) -> Tool:
         stages, layers = self._stages, layers_of(self._stages.graph)
-        plan = Plan(Path(self.workspace.relpath(tool.plan_file)) if tool.plan_file else None)
+        plan = self._plan(Path(self.workspace.relpath(tool.plan_file)) if tool.plan_file else None)
         for strategy in tool.strategies:
             if not any(map(strategy.selects, layers.values())):
                 raise Error(
