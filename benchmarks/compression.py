@@ -18,7 +18,6 @@ from models import model_path
 
 import tilewright as tw
 from tilewright.bench import peers, timing
-from tilewright.compression.measuring import pooled_error
 from tilewright.compression.settings import SCHEMES
 
 ENCODERS = {
@@ -75,7 +74,7 @@ def error_of(run, feed: dict, test: list[dict], expected: list[dict]) -> float:
         feed.update(sample)
         return dict(zip(expected[0], run(), strict=True))
 
-    return pooled_error(zip(expected, map(results, test), strict=True))
+    return timing.pooled_error(zip(expected, map(results, test), strict=True))
 
 
 def speed(args: argparse.Namespace) -> None:

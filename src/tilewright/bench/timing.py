@@ -1,11 +1,13 @@
 """Interleaved timing, with answers checked."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -47,19 +49,30 @@ def random_feed(model: Model, seed: int = 0) -> dict[str, Array]:
     return feed
 
 
+def pooled_error(pairs: Iterable[tuple[Mapping[Any, Array], Mapping[Any, Array]]]) -> float:
+    """The worst output's relative L2 error, over all pairs of expected and actual results.
+
+    Infinity and NaN must match exactly.
+    """
+    sums: dict[Any, Any] = {}
+    for expected, actual in pairs:
+        for name, wanted in expected.items():
+            theirs, ours = (np.asarray(x, np.float64) for x in (wanted, actual[name]))
+            if ours.shape != theirs.shape:
+                return math.inf
+            is_finite = np.isfinite(theirs)
+            if not np.array_equal(ours[~is_finite], theirs[~is_finite], equal_nan=True):
+                return math.inf
+            parts = (ours[is_finite] - theirs[is_finite], theirs[is_finite])
+            sums[name] = sums.get(name, 0) + np.array([np.square(x).sum() for x in parts])
+    errors = [math.sqrt(off / (size or 1)) for off, size in sums.values()]
+    return math.inf if any(map(math.isnan, errors)) else max(errors, default=0)
+
+
 def relative_error(results: Sequence[Array], references: Sequence[Array]) -> float:
-    """The worst relative L2 error among the outputs. Infinity and NaN must match exactly."""
-    worst = 0.0
-    for result, reference in zip(results, references, strict=True):
-        ours, theirs = (np.asarray(x, np.float64) for x in (result, reference))
-        is_finite = np.isfinite(theirs)
-        if ours.shape != theirs.shape or not np.array_equal(np.isfinite(ours), is_finite):
-            return np.inf
-        if not np.array_equal(ours[~is_finite], theirs[~is_finite], equal_nan=True):
-            return np.inf
-        distance = np.linalg.norm(ours[is_finite] - theirs[is_finite])
-        worst = max(worst, float(distance / (np.linalg.norm(theirs[is_finite]) or 1)))
-    return worst
+    """The same, for the outputs of one call."""
+    pairs = zip(references, results, strict=True)
+    return max((pooled_error([({0: wanted}, {0: ours})]) for wanted, ours in pairs), default=0)
 
 
 def compare(

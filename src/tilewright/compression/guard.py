@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright.bench.timing import pooled_error
 from tilewright.compression import measuring
 from tilewright.compression.grids import widened
 from tilewright.compression.layers import against_weights, array_of, with_weights_by_name
@@ -113,7 +114,7 @@ def sensitivities(
         own = {f"weights of {name}": np.array(weights.transpose(_stored_order(call)), order="C")}
         own[f"switch of {name}"] = np.array(True)
         actual = (model.run(feed | own) for feed in feeds)
-        found[name] = min(measuring.pooled_error(zip(expected, actual, strict=True)), 1e3) ** 2
+        found[name] = min(pooled_error(zip(expected, actual, strict=True)), 1e3) ** 2
     return found
 
 

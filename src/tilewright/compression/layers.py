@@ -30,9 +30,9 @@ def prepared(graph: Graph) -> Graph:
         name = f"{call.source}" if has_weights else f"{call.source}: {call.op.name}"
         counts[name] += 1
         call.source = name if counts[name] == 1 else f"{name} #{counts[name]}"
-    if not layers_of(graph):
+    if not (layers := layers_of(graph)):
         raise Error("the model has no convolution or linear layer with constant float32 weights")
-    for name, layer in layers_of(graph).items():
+    for name, layer in layers.items():
         if not np.isfinite(weights_of(layer)).all():
             raise Error(f"the weights of {name} are not all finite")
     return graph

@@ -1,11 +1,9 @@
 """Compiles graphs for this machine, and measures their error and their time."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from tilewright import pipeline
 from tilewright.bench import timing
@@ -30,23 +28,6 @@ def build(graph: Graph, target: Target, tensors: Mapping[str, Node] | None = Non
     return Model(pipeline.build(optimize(graph), target), target.threads)
 
 
-def pooled_error(pairs: Iterable[tuple[Feed, Feed]]) -> float:
-    """The worst output's relative L2 error, over all pairs of expected and actual results."""
-    sums: dict[str, Any] = {}
-    for expected, actual in pairs:
-        for name, wanted in expected.items():
-            if wanted.shape != actual[name].shape:
-                return math.inf
-            theirs, ours = (x.astype(np.float64) for x in (wanted, actual[name]))
-            is_finite = np.isfinite(theirs)
-            if not np.array_equal(ours[~is_finite], theirs[~is_finite], equal_nan=True):
-                return math.inf
-            parts = (ours[is_finite] - theirs[is_finite], theirs[is_finite])
-            sums[name] = sums.get(name, 0) + np.array([np.square(x).sum() for x in parts])
-    errors = [math.sqrt(off / (size or 1)) for off, size in sums.values()]
-    return math.inf if any(map(math.isnan, errors)) else max(errors, default=0)
-
-
 class Judge:
     """Compares models with the `original`, whose results it keeps."""
 
@@ -64,7 +45,7 @@ class Judge:
     def error(self, model: Model) -> float:
         pairs = ((self.expected(k), model.run(self.samples[k])) for k in self.judged)
         if self._metric is None:
-            return pooled_error(pairs)
+            return timing.pooled_error(pairs)
         values = [self._metric(*map(_as_called, pair)) for pair in pairs]
         try:
             error = sum(map(float, values)) / len(values)

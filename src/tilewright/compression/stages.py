@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright import arith, pipeline
 from tilewright.bench.peers import import_optional
+from tilewright.bench.timing import pooled_error
 from tilewright.bench.tolerance import FAST_TOLERANCE
 from tilewright.compression import guard, measuring, statistics
 from tilewright.compression.latency import counts_for_latency
@@ -213,7 +214,7 @@ class Compression:
             if self.model.runs_here:
                 numbers = self.judge.judged if self.model is not checked else ()
                 feeds = map(self.samples.__getitem__, numbers)
-                off = measuring.pooled_error((checked.run(x), self.model.run(x)) for x in feeds)
+                off = pooled_error((checked.run(x), self.model.run(x)) for x in feeds)
                 self.errors["compile"] = off
                 if off and not off <= self._allowed_drift(checked):
                     raise Error(f"the compiled model differs from the optimized one by {off:.3g}")
@@ -223,7 +224,7 @@ class Compression:
     def _allowed_drift(self, checked: Model) -> float:
         """Float layers round differently on another target, which moves some later bytes by one."""
         feeds = ((self.judge.expected(k), self.samples[k]) for k in self.judge.judged)
-        own = measuring.pooled_error((wanted, checked.run(x)) for wanted, x in feeds)
+        own = pooled_error((wanted, checked.run(x)) for wanted, x in feeds)
         return FAST_TOLERANCE + own * bool(self.settings)
 
     def report(self) -> Report:

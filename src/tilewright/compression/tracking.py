@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilewright.bench.timing import pooled_error
 from tilewright.compression import measuring
 from tilewright.compression.layers import by_name
 from tilewright.compression.samples import Feed
@@ -46,7 +47,7 @@ class Tracker:
         model = measuring.build(graph, target, {x: calls[x] for x in self._names if x in calls})
         tensors = model.run(feed)
         for against, earlier in reversed(self._stages.items()):
-            errors = {k: measuring.pooled_error([({k: earlier[k]}, tensors)]) for k in tensors}
+            errors = {k: pooled_error([({k: earlier[k]}, tensors)]) for k in tensors}
             first = next((name for name, error in errors.items() if error > self._limit), None)
             self.comparisons.append(Comparison(stage, against, errors, first))
         self._stages[stage] = tensors
