@@ -59,7 +59,9 @@ def _untrained_timm(name: str, size: int, batch: int) -> Recipe:
     return build
 
 
-def _encoder(name: str, tokens: int, batch: int = 1) -> Recipe:
+def _encoder(name: str | dict[str, int], tokens: int, batch: int = 1) -> Recipe:
+    """Of a trained model's name, or of the sizes of an untrained BERT."""
+
     def build() -> tuple[Any, dict[str, Any]]:
         import torch
         import transformers
@@ -67,7 +69,10 @@ def _encoder(name: str, tokens: int, batch: int = 1) -> Recipe:
         class Encoder(torch.nn.Module):
             def __init__(self) -> None:
                 super().__init__()
-                self.net = transformers.AutoModel.from_pretrained(name)
+                if isinstance(name, str):
+                    self.net = transformers.AutoModel.from_pretrained(name)
+                else:
+                    self.net = transformers.BertModel(transformers.BertConfig(**name))
 
             def forward(self, input_ids: Any, attention_mask: Any) -> Any:
                 return self.net(input_ids=input_ids, attention_mask=attention_mask)[0]
@@ -85,6 +90,13 @@ HEADLINE: dict[str, Recipe] = {
     "efficientnet_b0": torchvision_recipe("efficientnet_b0"),
     "bert_base": _encoder("google-bert/bert-base-uncased", 128),
     "minilm": _encoder("sentence-transformers/all-MiniLM-L6-v2", 32),
+}
+
+# The same networks with random weights, which need no download.
+UNTRAINED: dict[str, Recipe] = {
+    **{name: torchvision_recipe(name) for name in list(HEADLINE)[:4]},
+    "bert_base": _encoder({}, 128),
+    "minilm": _encoder({"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}, 32),
 }
 
 # Other families: how to build each, and its members.

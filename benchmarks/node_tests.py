@@ -14,9 +14,9 @@ sys.path.insert(0, str(ROOT / "tests"))
 from node_cases import all_cases, operators_page, run_case  # noqa: E402
 
 
-def failure(case):
+def failure(case, target):
     try:
-        run_case(case)
+        run_case(case, target)
     except tilewright.Error as error:
         return "refused: " + re.sub(r" node '.*?':| \(x\d+\)", "", str(error))
     except AssertionError:
@@ -30,6 +30,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--write-docs", action="store_true", help="only write docs/operators.md")
+    parser.add_argument("--target", default="cpu")
     options = parser.parse_args()
     if options.write_docs:
         (ROOT / "docs" / "operators.md").write_text(operators_page())
@@ -39,7 +40,7 @@ def main():
         parser.error("no case has such a name")
     reasons = defaultdict(list)
     for case in cases:
-        reasons[failure(case)].append(case.name)
+        reasons[failure(case, options.target)].append(case.name)
     passed = len(reasons.pop(None, []))
     for reason, names in sorted(reasons.items(), key=lambda item: -len(item[1])):
         shown = names[:2] if reason.startswith("refused") else names

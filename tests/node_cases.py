@@ -38,9 +38,9 @@ def assert_matches(case, results, expected):
             Runner.assert_similar_outputs([np.asarray(wanted)], [result], case.rtol, case.atol)
 
 
-def run_case(case):
+def run_case(case, target="cpu"):
     """Raises tilewright.Error if the case is refused, and AssertionError if an answer differs."""
-    prepared = onnx_backend.prepare(case.model, threads=1)
+    prepared = onnx_backend.prepare(case.model, threads=1, target=target)
     for inputs, expected in case.data_sets:
         assert_matches(case, prepared.run(list(inputs)), expected)
 

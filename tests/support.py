@@ -1,6 +1,7 @@
 """Builds small ONNX models, and checks compiled ones against ONNX Runtime."""
 
 import ctypes
+import importlib
 import mmap
 import os
 import subprocess
@@ -8,6 +9,7 @@ import sys
 
 import numpy as np
 import onnx
+import pytest
 from emulation import ARM_PYTHON, run_on_arm
 from onnx import helper, numpy_helper
 
@@ -17,12 +19,31 @@ from tilewright.codegen.llvm.linker import Linker
 from tilewright.codegen.llvm.machine import compile_object
 from tilewright.loop.evaluate import evaluate
 from tilewright.runtime import system
+from tilewright.runtime.devices import device
 from tilewright.target import INSTRUCTION_SETS, parse_target
 
 HOST_TARGETS = [name for name, isa in INSTRUCTION_SETS.items() if isa.runs_here]
 TARGETS = HOST_TARGETS + ["neon"] * bool(ARM_PYTHON)
 # Multiplies the number of random cases, for a longer search than the default.
 EFFORT = int(os.environ.get("TILEWRIGHT_TEST_EFFORT", "1"))
+# The back ends that must be here. A test of any other is skipped if it is missing.
+REQUIRED = os.environ.get("TILEWRIGHT_TEST_REQUIRE", "").split()
+
+
+def need_device(name):
+    if name in REQUIRED:
+        device(name).require()
+    elif not device(name).exist:
+        pytest.skip(f"needs a {name} device")
+
+
+def need_module(name):
+    return importlib.import_module(name) if name in REQUIRED else pytest.importorskip(name)
+
+
+def each_gpu(test):
+    """Gives a test each kind of `gpu` that is here."""
+    return pytest.mark.parametrize("gpu", ["opencl", "cuda"], indirect=True)(test)
 
 
 class Net:

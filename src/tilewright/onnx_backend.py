@@ -13,10 +13,11 @@ from onnx.backend import base
 
 from tilewright import pipeline
 from tilewright.errors import Error
-from tilewright.graph.passes.optimize import optimize
 from tilewright.importers.onnx.model import Importer
 from tilewright.importers.onnx.specialise import Feed, Specialisation, specialise
-from tilewright.runtime.model import Model, as_array
+from tilewright.runtime import devices
+from tilewright.runtime.model import Model
+from tilewright.runtime.ndarray import as_array
 from tilewright.target import parse_target
 
 MOST_SPECIALISATIONS = 16
@@ -54,7 +55,7 @@ class PreparedModel(base.BackendRep):
             found = next((entry for entry in self.compiled if entry[0].serves(feed)), None)
             if found is None:
                 graph, specialisation = specialise(self._importer, feed)
-                program = pipeline.build(optimize(graph), self._target)
+                program = pipeline.build_source(graph, self._target)
                 found = specialisation, Model(program, self._threads)
             others = [entry for entry in self.compiled if entry is not found]
             self.compiled = [found, *others][:MOST_SPECIALISATIONS]
@@ -91,18 +92,22 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0] == "CPU"
+        kind = device.partition(":")[0]
+        return kind == "CPU" or (device in ("CUDA", "CUDA:0") and devices.device("cuda").exist)
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         if not cls.supports_device(device):
-            raise Error(f"the device {device!r} is not supported; use 'CPU'")
+            raise Error(f"the device {device!r} is not supported here; use 'CPU'")
         if not isinstance(model, onnx.ModelProto):
             raise Error(f"the backend takes an onnx.ModelProto, not a {type(model).__name__}")
         # It compiles later, by when the caller may have changed the model.
         own = onnx.ModelProto()
         own.CopyFrom(model)
-        target, precision = kwargs.get("target", "cpu"), kwargs.get("precision", "float32")
+        target, precision = (
+            kwargs.get("target", device.partition(":")[0].lower()),
+            kwargs.get("precision", "float32"),
+        )
         return PreparedModel(own, target, kwargs.get("threads"), precision)
 
     @classmethod

@@ -10,17 +10,17 @@ from typing import Any
 import onnx
 
 from tilewright import importers
-from tilewright.codegen.llvm.objects import ObjectCompiler
 from tilewright.database import Database
 from tilewright.errors import Error
 from tilewright.graph.dataflow import Graph
-from tilewright.graph.ir import Function
+from tilewright.graph.ir import Call, Function
 from tilewright.graph.module import IRModule, as_module
 from tilewright.graph.passes.expand import expand
 from tilewright.graph.passes.infer_types import infer_types
 from tilewright.graph.passes.optimize import optimize
 from tilewright.importers.onnx import import_onnx
 from tilewright.importers.onnx.inputs import Pins
+from tilewright.offloading import build_in_parts
 from tilewright.program.assemble import assemble
 from tilewright.program.kernels import Chooser
 from tilewright.program.records import StoredRecords, model_key
@@ -54,8 +54,8 @@ def compile(
         example_inputs: the positional arguments with which a torch module is traced.
         example_kwargs: its keyword arguments.
         dynamic_shapes: which of their sizes may vary, as `torch.export.export` takes them.
-        target: "cpu" for this machine, an instruction set ("avx512", "avx2", "sse4", "neon"), or a
-            string such as "llvm -mcpu=haswell".
+        target: "cpu" for this machine, an instruction set ("avx512", "avx2", "sse4", "neon"),
+            "cuda", "opencl", "tensorrt", or a string such as "llvm -mcpu=haswell".
         threads: how many threads a call uses. By default, the cores that this process may use.
         shapes: pins symbolic sizes, by name (`{"batch": 1}`) or by input (`{"x": (1, 3, 8, 8)}`).
         precision: "float32", or "fast" to let products round their operands to about 11 bits.
@@ -72,10 +72,10 @@ def build_tuned(
 ) -> Program:
     """From a graph as it was read."""
     if database is None:
-        return build(optimize(graph), target, track)
+        return build_source(graph, target, track)
     with Database(database, must_exist=True) as opened:
         records = StoredRecords(opened, model_key(graph), target)
-        program = build(optimize(graph), target, track, records)
+        program = build_source(graph, target, track, records)
         records.report()
     return program
 
@@ -105,11 +105,29 @@ def with_nesting(program: Program, nesting: Nesting | None) -> Program:
     return replace(program, manifest=replace(program.manifest, nesting=nesting))
 
 
+def build_source(
+    graph: Graph,
+    target: Target,
+    track: Track = untracked,
+    choose: Chooser | None = None,
+    places: Mapping[Call, Target] | None = None,
+) -> Program:
+    """From a graph as it was read. `places` has the calls that are for other targets."""
+
+    def build_part(part: Graph, place: Target) -> Program:
+        return build(optimize(part), place, track, choose if place.gpu == target.gpu else None)
+
+    if target.engine or places:
+        return build_in_parts(graph, target, places or {}, build_part)
+    return build_part(graph, target)
+
+
 def build(
     graph: Graph, target: Target, track: Track = untracked, choose: Chooser | None = None
 ) -> Program:
-    with _rare_collections(), ObjectCompiler(target.isa) as compiler:
-        return assemble(graph, target, compiler, track, choose)
+    """From an optimised graph, with our own kernels on one device."""
+    with _rare_collections():
+        return assemble(graph, target, track, choose)
 
 
 @contextmanager

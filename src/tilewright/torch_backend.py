@@ -12,12 +12,12 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 
 from tilewright.errors import Error
-from tilewright.graph.passes.optimize import optimize
 from tilewright.importers.pytorch import graphs
 from tilewright.importers.pytorch.dynamo import import_traced
 from tilewright.importers.pytorch.tensors import to_array, to_tensor
-from tilewright.pipeline import build
+from tilewright.pipeline import build_source
 from tilewright.runtime.model import Model
+from tilewright.runtime.ndarray import NDArray
 from tilewright.target import parse_target
 
 _OPTIONS = {"target": "cpu", "threads": None, "precision": "float32", "freeze": False}
@@ -30,12 +30,12 @@ _ADVICE = "Tilewright compiles only inference, so call the module under torch.no
 def backend(
     module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    settings = _OPTIONS | dict(options or {})
+    places = {x.device.type for x in example_inputs if isinstance(x, torch.Tensor)}
+    if elsewhere := places - {"cpu", "cuda"}:
+        raise Error(f"a tensor is on {min(elsewhere)}; move the module and its inputs to the CPU")
+    settings = _OPTIONS | {"target": "cuda" if "cuda" in places else "cpu"} | dict(options or {})
     if unknown := settings.keys() - _OPTIONS.keys():
         raise Error(f"unknown option {min(unknown)!r}; the options are {list(_OPTIONS)}")
-    tensors = [x for x in example_inputs if isinstance(x, torch.Tensor)]
-    if elsewhere := [x.device for x in tensors if x.device.type != "cpu"]:
-        raise Error(f"a tensor is on {elsewhere[0]}; move the module and its inputs to the CPU")
     weights = {
         position
         for position, x in enumerate(example_inputs)
@@ -124,7 +124,7 @@ class _Compiled:
         if all(x is None for x in self._stand_ins):
             return list(self._stand_ins)
         model = self._model_for(args)
-        results = model.run({x.name: _as_input(args[int(x.name)]) for x in model.inputs})
+        results = model.run({x.name: _as_input(args[int(x.name)], model) for x in model.inputs})
         return [_as_result(results.get(str(k)), like) for k, like in enumerate(self._stand_ins)]
 
     def _model_for(self, args: Sequence[Any]) -> Model:
@@ -141,25 +141,28 @@ class _Compiled:
         if numbers not in self._models:
             fixed = dict(numbers) | {k: weight.tensor for k, weight in self._frozen.items()}
             threads = self._settings["threads"]
-            graph = optimize(import_traced(self._module, fixed))
+            graph = import_traced(self._module, fixed)
             target = parse_target(self._settings["target"], threads, self._settings["precision"])
-            self._models[numbers] = Model(build(graph, target), threads)
+            self._models[numbers] = Model(build_source(graph, target), threads)
         return self._models[numbers]
 
 
-def _as_input(value: Any) -> Any:
+def _as_input(value: Any, model: Model) -> Any:
     if isinstance(value, torch.Tensor):
-        return to_array(value)
+        is_shared = value.is_cuda and model.device.kind == "cuda"
+        return value.detach().resolve_neg().contiguous() if is_shared else to_array(value)
     return np.array(value) if isinstance(value, bool | float) else np.empty((value, 0), np.uint8)
 
 
 def _as_result(array: Any, like: Any) -> Any:
     """Torch rebuilds views from strides, so a result takes the order of axes that was traced."""
     if array is None or not isinstance(like, torch.Tensor):
-        return None if array is None else array.item()
-    result = to_tensor(array)
+        return None if array is None else np.asarray(array).item()
+    result = (torch.from_dlpack if isinstance(array, NDArray) else to_tensor)(array).to(like.device)
     strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in like.stride()]
     if None in strides or 0 in strides or strides == sorted(strides, reverse=True):
         return result
     order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-    return torch.empty_permuted(result.shape, order, dtype=result.dtype).copy_(result)
+    return torch.empty_permuted(
+        result.shape, order, dtype=result.dtype, device=result.device
+    ).copy_(result)

@@ -10,7 +10,7 @@ import onnx
 import pytest
 from node_cases import all_cases, as_array, assert_matches, operators_page, run_case
 from onnx.reference import ReferenceEvaluator
-from support import EFFORT, reference
+from support import EFFORT, each_gpu, reference
 
 import tilewright as tw
 from tilewright import onnx_backend
@@ -48,19 +48,19 @@ OTHER_ANSWERS = {
 RANDOM = "bernoulli.*"
 
 
-def passes(name):
+def passes(name, target):
     """False if it is refused or excepted. A wrong answer or a crash raises."""
     case = CASES[name]
     excepted = next((x for x in (*OTHER_ANSWERS, RANDOM) if re.fullmatch(f"test_{x}", name)), None)
     if excepted is None:
         try:
-            run_case(case)
+            run_case(case, target)
         except tw.Error:
             return False
         return True
     inputs, expected = (list(map(as_array, side)) for side in case.data_sets[0])
     feed = dict(zip([x.name for x in case.model.graph.input], inputs, strict=True))
-    results = onnx_backend.run_model(case.model, feed)
+    results = onnx_backend.run_model(case.model, feed, target=target)
     if excepted == RANDOM:
         assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in expected]
     else:
@@ -80,11 +80,20 @@ def test_every_case():
     assert_pass_rate(CASES, LEAST_SHARE_PASSED)
 
 
-def assert_pass_rate(names, least):
+@each_gpu
+@pytest.mark.parametrize("share", range(4))
+@pytest.mark.timeout(900)
+def test_the_cases_on_a_gpu(gpu, share):
+    """Whatever passes on the CPU must pass there."""
+    for name in sorted(CASES)[share::4] if RUNS_ALL else SAMPLE[share::16]:
+        assert passes(name, gpu) or not passes(name, "cpu"), name
+
+
+def assert_pass_rate(names, least, target="cpu"):
     passed, wrong = 0, {}
     for name in names:
         try:
-            passed += passes(name)
+            passed += passes(name, target)
         except Exception as error:
             wrong[name] = repr(error)[:300]
     assert not wrong, "rerun one with `python benchmarks/node_tests.py NAME`"

@@ -85,7 +85,7 @@ def test_other_files_are_refused(proto, tmp_path):
 
 def test_a_newer_format_is_refused(model, path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saved, "VERSION", 99)
+        patch.setattr(saved, "NATIVE_VERSION", 99)
         model.save(path)
     with pytest.raises(tw.Error, match="version 99 needs a newer Tilewright"):
         tw.load(path)

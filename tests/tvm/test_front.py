@@ -5,6 +5,7 @@ import pytest
 from tilewright.tvm.target import Target
 
 from tilewright import Error, tvm
+from tilewright.target import parse_target
 from tilewright.tvm import relay
 
 
@@ -31,12 +32,13 @@ def test_spellings_of_a_target(spelling):
     assert target.for_compiler().isa.name == "avx2"
 
 
-def test_tags_describe_devices_that_cannot_be_built_for():
+def test_a_tag_describes_a_card():
     target = Target("nvidia/geforce-rtx-3070")
     assert (target.arch, target.max_threads_per_block) == ("sm_86", 1024)
-    with pytest.raises(Error, match="only CPU code"):
-        relay.build(relay.const(1), target)
-    assert not tvm.testing.device_enabled(target)
+    assert target.for_compiler().gpu == parse_target("nvidia/geforce-rtx-3070").gpu
+    with pytest.raises(Error, match="unknown target 'vulkan'"):
+        relay.build(relay.const(1), "vulkan")
+    assert not tvm.testing.device_enabled("vulkan")
 
 
 def test_only_the_graph_executor_can_be_chosen():
@@ -49,7 +51,7 @@ def test_only_the_graph_executor_can_be_chosen():
 
 @tvm.testing.parametrize_targets
 def test_testing_tools(target, dev):
-    assert (target, dev) == ("llvm", tvm.cpu())
+    assert dev == tvm.device(target) and dev.exist
     with pytest.raises(AssertionError):
         tvm.testing.assert_allclose(np.zeros(2), np.zeros(1))
 

@@ -96,9 +96,3 @@ def test_autotvm_logs_reach_the_fused_kernels(tmp_path):
         == 2
     )
     assert_close(answer(tuned), answer(build()))
-
-
-def test_a_gpu_task_cannot_be_tuned():
-    task = autotvm.task.extract_from_program(network(), PARAMS, "cuda")[-1]
-    with pytest.raises(tw.Error, match="only CPU code"):
-        autotvm.tuner.XGBTuner(task).tune(1)

@@ -1,7 +1,6 @@
 """Other engines, set up for their lowest float32 latency, and with their usage reporting off."""
 
 import importlib
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.runtime.context import Array
+from tilewright.runtime.engines.onnxruntime import session
 
 Feed = Mapping[str, Array]
 Runner = Callable[[], Sequence[Array]]
@@ -22,13 +22,8 @@ def import_optional(name: str) -> Any:
 
 
 def _onnxruntime(path: Path, feed: Feed, threads: int) -> Runner:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    ort = import_optional("onnxruntime")
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4
-    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, feed)
+    loaded = session(path, threads)
+    return lambda: loaded.run(None, feed)
 
 
 def _openvino(path: Path, feed: Feed, threads: int) -> Runner:

@@ -14,7 +14,9 @@ from tilewright.progress import Item
 Threads = Annotated[int | None, typer.Option(help="Default: the cores that this process may use.")]
 Target = Annotated[
     str | None,
-    typer.Option(help="cpu (the default), avx512, avx2, sse4, neon or 'llvm -mcpu=...'."),
+    typer.Option(
+        help="cpu (the default), cuda, opencl, tensorrt, avx2, 'llvm -mcpu=...' and so on."
+    ),
 ]
 Precision = Annotated[
     str | None, typer.Option(help="float32 (the default), or fast: about 11 bits in products.")

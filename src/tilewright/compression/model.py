@@ -107,7 +107,9 @@ def compress(
     limit = max_error if max_error is not None and metric is None else MAX_ERROR
     tracker = _tracker(track, track_folder, limit)
     graph, nesting = pipeline.read(model, (example_inputs, example_kwargs, dynamic_shapes), shapes)
-    quantizing = Quantizing(quantize, calibration, bool(per_tensor)) if quantize else None
+    quantizing = (
+        Quantizing(quantize, calibration, bool(per_tensor)).suiting(machine) if quantize else None
+    )
     epochs = EPOCHS if distill is True else int(distill)
     with Compression(graph, machine, progress) as stages:
         stages.seconds["parse"] = time.perf_counter() - start

@@ -15,7 +15,7 @@ from tilewright.errors import Error
 from tilewright.graph.ir import Var
 from tilewright.loop import primitives
 from tilewright.loop.evaluate import Array
-from tilewright.runtime.model import as_array
+from tilewright.runtime.ndarray import as_array
 
 Feed = dict[str, Array]
 

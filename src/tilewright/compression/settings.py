@@ -1,7 +1,7 @@
 """Decides how each layer is quantised, from what the data makes of its tensors."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from tilewright.loop.evaluate import Array
 from tilewright.ops.elementwise import add
 from tilewright.ops.matmul import matmul
 from tilewright.ops.window import conv
+from tilewright.runtime.engines import engine_named
 from tilewright.target import Target
 
 FLOAT, STATIC, TOKENS = "float32", "int8", "int8-tokens"
@@ -65,6 +66,16 @@ class Quantizing:
     scheme: str = STATIC
     calibration: str = "mse"
     per_tensor: bool = False
+    symmetric: bool = False
+
+    @property
+    def in_plan(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value or name != "symmetric"}
+
+    def suiting(self, target: Target) -> "Quantizing":
+        """TensorRT takes only one scale for each tensor, and a range that is centred on zero."""
+        is_strict = target.engine and engine_named(target.engine).takes_only_signed_bytes
+        return replace(self, per_tensor=True, symmetric=True) if is_strict else self
 
 
 def _precision(call: Call, options: Quantizing) -> str:
@@ -120,6 +131,8 @@ def calibrate(
     watchers = [(layer.args[0], each.add) for layer, each in moments.items()]
     found = statistics.gather(graph, tensors, feeds, target, watchers) if tensors else {}
     ranges = {x: choose_range(each, options.calibration) for x, each in found.items()}
+    if options.symmetric:
+        ranges = {x: (-max(-low, high), max(-low, high)) for x, (low, high) in ranges.items()}
     evened = {x: _evening(found[x], ranges[x]) for x in found if not options.per_tensor}
     settings = {}
     for call, precision in precisions.items():

@@ -48,7 +48,8 @@ class Compression:
 
     def __init__(self, source: Graph, target: Target, track: Track = untracked) -> None:
         self.target, self._track, self._files = target, track, ExitStack()
-        self._host = target if target.isa.runs_here else parse_target("cpu", target.threads)
+        is_host = target.isa.runs_here and not (target.gpu or target.engine)
+        self._host = target if is_host else parse_target("cpu", target.threads)
         self.graph = self._original = prepared(source)
         self.settings: Settings = {}
         self.seconds: dict[str, float] = {}
@@ -91,7 +92,7 @@ class Compression:
         return self.model
 
     def _record(self, stage: str, graph: Graph, target: Target) -> None:
-        if self._tracker and target.isa.runs_here:
+        if self._tracker and target.isa.runs_here and not target.engine:
             self._tracker.record(stage, graph, self.samples[self.judge.judged[0]], target)
 
     def prune(self, options: Pruning, plan: Plan, then: Quantizing | None = None) -> dict[str, Cut]:
@@ -143,11 +144,11 @@ class Compression:
             layers = {name: dict(vars(x)) for name, x in self.settings.items()}
             nudges = {k: y for k, x in layers.items() if (y := x.pop("nudges")) is not None}
             content = {"layers": layers, "nudges": plan.attach(nudges)}
-            plan.put("quantize", asdict(options), graph, content)
+            plan.put("quantize", options.in_plan, graph, content)
 
         graph = self.graph
         with self._timed("optimize.quantize"):
-            stored = plan.read("quantize", asdict(options), graph, parse)
+            stored = plan.read("quantize", options.in_plan, graph, parse)
             self.settings = stored or calibrate(
                 graph, self._feeds(), self._host, options, is_chosen
             )
@@ -241,8 +242,8 @@ class Compression:
             error=self.errors["optimize"],
             samples=len(self.samples),
             held_out=len(self.samples.held_out),
-            original_bytes=models[0].program.weights.nbytes,
-            compressed_bytes=models[1].program.weights.nbytes,
+            original_bytes=models[0].program.weight_bytes,
+            compressed_bytes=models[1].program.weight_bytes,
             original_seconds=times[0],
             compressed_seconds=times[1],
             layers=layers,

@@ -1,6 +1,6 @@
 """Calls a graph function from Python: node by node, or compiled."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,11 @@ from tilewright.graph.evaluator import Closure, Evaluator, inline_functions
 from tilewright.graph.ir import Node
 from tilewright.graph.module import IRModule
 from tilewright.graph.passes.infer_types import infer_types
-from tilewright.graph.passes.optimize import optimize
 from tilewright.graph.types import TupleType, Type, fits
 from tilewright.ops.operator import TensorType
+from tilewright.runtime.devices import Device
 from tilewright.runtime.model import Model
-from tilewright.runtime.ndarray import Device, NDArray, as_numpy
+from tilewright.runtime.ndarray import NDArray, as_numpy
 from tilewright.target import Target
 
 KINDS = ("debug", "graph", "vm")
@@ -38,8 +38,8 @@ class Interpreter(Evaluator):
         leaves = ir.leaves_of(result)
         if all(isinstance(leaf, ir.Constant) for leaf in leaves):
             return result
-        graph = optimize(Graph((), {str(position): leaf for position, leaf in enumerate(leaves)}))
-        values = Model(pipeline.build(graph, self._target)).run({}).values()
+        graph = Graph((), {str(position): leaf for position, leaf in enumerate(leaves)})
+        values = Model(pipeline.build_source(graph, self._target)).run({}).values()
         return ir.from_leaves(result.checked_type, map(ir.Constant, values))
 
 
@@ -66,10 +66,10 @@ def _result(type: Type, arrays: Iterator[Any]) -> Any:
 class Executor:
     """Kind "debug" interprets, "graph" compiles, and "vm" compiles unless there is an If."""
 
-    def __init__(self, kind: str, module: IRModule | None, target: Target) -> None:
+    def __init__(self, kind: str, module: IRModule | None, targets: Sequence[Target]) -> None:
         if kind not in KINDS:
             raise Error(f"unknown kind of executor {kind!r}; the kinds are {KINDS}")
-        self._kind, self.mod, self._target = kind, module or IRModule(), target
+        self._kind, self.mod, self._targets = kind, module or IRModule(), targets
 
     def evaluate(self, expr: Node | None = None, binds: Any = None) -> Any:
         """A Python function for a graph function, by default `main`; otherwise the value."""
@@ -95,7 +95,7 @@ class Executor:
         is_interpreted = self._kind == "debug" or (self._kind == "vm" and branches)
         model = None
         if not is_interpreted:
-            model = build_graph(inline_functions(module, entry), self._target, None, "").model
+            model = build_graph(inline_functions(module, entry), self._targets, None, "").model
 
         def call(*args: Any, **named: Any) -> Any:
             names = [param.name for param in function.params]
@@ -107,7 +107,7 @@ class Executor:
                 for x, p in zip(given, function.params, strict=True)
             ]
             if model is None:
-                leaves = ir.leaves_of(Interpreter(module, self._target).run(function, values))
+                leaves = ir.leaves_of(Interpreter(module, self._targets[0]).run(function, values))
                 if any(isinstance(leaf, Closure) for leaf in leaves):
                     raise Error("the result is a function, which cannot be returned to Python")
                 arrays = [leaf.array for leaf in leaves if isinstance(leaf, ir.Constant)]

@@ -1,10 +1,11 @@
 """Describes a fused function in the JSON of TVM's graph executor."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewright.graph import ir
+from tilewright.graph.devices import VirtualDevice
 from tilewright.graph.ir import Node
 from tilewright.graph.passes.expand import kernel_name
 from tilewright.graph.passes.storage_ids import in_execution_order, is_alias, plan_storage
@@ -24,11 +25,13 @@ class KernelNames:
         return f"{stem}_{number}" if number else stem
 
 
-def graph_json(function: ir.Function, constants: Mapping[Node, str]) -> str:
+def graph_json(
+    function: ir.Function, constants: Mapping[Node, str], place_of: Callable[[Node], VirtualDevice]
+) -> str:
     plan, names = plan_storage(function).expr_to_storage_info, KernelNames()
     nodes: list[dict[str, Any]] = []
     entries: dict[Node, list[list[int]]] = {}
-    rows, shapes, dtypes, ids = [0], [], [], []
+    rows, shapes, dtypes, ids, places = [0], [], [], [], list[VirtualDevice]()
     for node in in_execution_order(function):
         inputs = [entry for arg in node.args for entry in entries[arg]]
         types = tensor_types(node.checked_type)
@@ -51,6 +54,8 @@ def graph_json(function: ir.Function, constants: Mapping[Node, str]) -> str:
         shapes += [[size if isinstance(size, int) else -1 for size in type.shape] for type in types]
         dtypes += [type.dtype for type in types]
         ids += plan[node].storage_ids
+        places += [place_of(node)] * len(types)
+    scopes = [place.memory_scope for place in places]
     return json.dumps(
         {
             "nodes": nodes,
@@ -61,7 +66,8 @@ def graph_json(function: ir.Function, constants: Mapping[Node, str]) -> str:
                 "shape": ["list_shape", shapes],
                 "dltype": ["list_str", dtypes],
                 "storage_id": ["list_int", ids],
-                "device_index": ["list_int", [1] * len(ids)],
+                "device_index": ["list_int", [place.device_type_int for place in places]],
+                **({"storage_scope": ["list_str", scopes]} if any(scopes) else {}),
             },
         }
     )

@@ -13,7 +13,9 @@ from tilewright.executor.module import BenchmarkResult, Module
 from tilewright.runtime import ndarray
 from tilewright.runtime import params as blob
 from tilewright.runtime.context import Array
-from tilewright.runtime.ndarray import Device, NDArray, as_numpy
+from tilewright.runtime.devices import Device
+from tilewright.runtime.gpu.arrays import on_any_device
+from tilewright.runtime.ndarray import NDArray, as_numpy
 from tilewright.runtime.program import TensorSpec
 
 if TYPE_CHECKING:
@@ -38,8 +40,12 @@ class String(str):
     pass
 
 
-def _blank(spec: TensorSpec) -> NDArray:
-    return ndarray.empty([size if isinstance(size, int) else 1 for size in spec.shape], spec.dtype)
+def _blank(spec: TensorSpec, device: Device) -> NDArray:
+    return ndarray.empty([n if isinstance(n, int) else 1 for n in spec.shape], spec.dtype, device)
+
+
+def _memory(handle: NDArray) -> Any:
+    return handle.array if handle.device.is_cpu else handle
 
 
 def _have_equal_bits(first: Array, second: Array) -> bool:
@@ -50,10 +56,10 @@ def _have_equal_bits(first: Array, second: Array) -> bool:
 class Executor(Module):
     """One executor serves one thread. Make one for each; they share the code and the weights."""
 
-    def __init__(self, library: Library) -> None:
-        self._library, self._model = library, library.model
-        self._inputs = {spec.name: _blank(spec) for spec in self._model.inputs}
-        self._outputs = {spec.name: _blank(spec) for spec in self._model.outputs}
+    def __init__(self, library: Library, device: Device) -> None:
+        self._library, self._model, self._device = library, library.model, device
+        self._inputs = {spec.name: _blank(spec, device) for spec in self._model.inputs}
+        self._outputs = {spec.name: _blank(spec, device) for spec in self._model.outputs}
         self._is_dynamic = bool(self._model.program.manifest.symbols)
         self._names = [*self._inputs, *library.params]
         self._compiled = library.params
@@ -66,7 +72,7 @@ class Executor(Module):
         return {name: getattr(self, name) for name in _FUNCTIONS}
 
     def _bind(self) -> None:
-        arrays = [x.array for x in (*self._inputs.values(), *self._outputs.values())]
+        arrays = [_memory(x) for x in (*self._inputs.values(), *self._outputs.values())]
         self._call = None if self._is_dynamic else self._model.bind(arrays)
 
     def _output_name(self, index: int) -> str:
@@ -82,11 +88,14 @@ class Executor(Module):
         raise Error(f"there is no input {key!r}; the inputs are {list(self._inputs)}")
 
     def set_input(self, key: str | int, value: Any) -> None:
-        name, array = self._name(key), as_numpy(value)
+        name = self._name(key)
+        array: Any = on_any_device(value) if name in self._inputs else as_numpy(value)
         try:
             if name in self._inputs:
                 if self._is_dynamic and array.shape != self._inputs[name].shape:
-                    self._inputs[name] = ndarray.empty(array.shape, self._inputs[name].dtype)
+                    self._inputs[name] = ndarray.empty(
+                        array.shape, self._inputs[name].dtype, self._device
+                    )
                 self._inputs[name].copyfrom(array)
             elif name in self._handed_out:
                 self._handed_out[name].copyfrom(array)
@@ -114,15 +123,17 @@ class Executor(Module):
         self._attach(self._outputs, self._output_name(index), value)
 
     def _attach(self, arrays: dict[str, NDArray], name: str, value: NDArray) -> None:
-        old, array = arrays[name], as_numpy(value)
-        if array.dtype != old.dtype or not (self._is_dynamic or array.shape == old.shape):
+        old, new = arrays[name], ndarray.handle_on(value)
+        if new.dtype != old.dtype or not (self._is_dynamic or new.shape == old.shape):
             raise Error(f"{name!r} needs an array of {old.dtype}{list(old.shape)}")
-        if not (array.flags.c_contiguous and array.flags.aligned and array.flags.writeable):
+        if new.device != self._device:
+            raise Error(f"{name!r} needs an array on {self._device}, not on {new.device}")
+        if not new.is_plain():
             raise Error(f"{name!r} needs a contiguous, writable array")
         others = self._outputs if arrays is self._inputs else self._inputs | self._outputs
-        if any(x is not old and np.may_share_memory(array, x.array) for x in others.values()):
+        if any(x is not old and new.overlaps(x) for x in others.values()):
             raise Error("an output cannot share memory with an input or another output")
-        arrays[name] = NDArray(array)
+        arrays[name] = new
         self._bind()
 
     def get_input(self, key: str | int) -> NDArray:
@@ -146,8 +157,10 @@ class Executor(Module):
         if self._call:
             self._call()
         else:
-            results = self._model.run({name: value.array for name, value in self._inputs.items()})
-            self._outputs = {name: NDArray(array) for name, array in results.items()}
+            results = self._model.run(
+                {name: _memory(value) for name, value in self._inputs.items()}
+            )
+            self._outputs = {name: ndarray.handle_on(array) for name, array in results.items()}
 
     def run_from_inputs(self, inputs: dict[str, Any]) -> list[Array]:
         for name, value in inputs.items():

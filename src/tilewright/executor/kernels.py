@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tilewright import arith, pipeline
+from tilewright.codegen.gpu.dialects import DIALECTS
+from tilewright.codegen.gpu.kernel import write_source
+from tilewright.codegen.gpu.nvrtc import compile_cuda
 from tilewright.codegen.llvm.kernel import write_kernel
 from tilewright.errors import Error
 from tilewright.executor.library import FORMAT_VERSION, load_library, threads_from_environment
@@ -21,8 +24,8 @@ from tilewright.loop.stmt import Function, blocks
 from tilewright.ops.operator import TensorType
 from tilewright.program.kernels import scheduled
 from tilewright.runtime import saved
+from tilewright.runtime.gpu.arrays import on_any_device
 from tilewright.runtime.model import Model, load
-from tilewright.runtime.ndarray import as_numpy
 from tilewright.target import Target
 
 
@@ -37,6 +40,8 @@ class KernelModule(Module):
         source: tuple[Function, Target] | None = None,
     ) -> None:
         self._model, self.entry_name, self._order, self._source = model, name, order, source
+        # TVM keeps a GPU's code in a module of its own.
+        self.imported_modules = () if model.device.is_cpu else (self,)
 
     def functions(self) -> dict[str, Callable[..., Any]]:
         return dict.fromkeys((self.entry_name, "main"), self._run)
@@ -44,18 +49,22 @@ class KernelModule(Module):
     def _run(self, *args: Any) -> None:
         if len(args) != len(self._order):
             raise Error(f"{self.entry_name} takes the arrays {self._order}, but got {len(args)}")
-        arrays = dict(zip(self._order, map(as_numpy, args), strict=True))
+        arrays = dict(zip(self._order, map(on_any_device, args), strict=True))
         self._model.run(
             {spec.name: arrays.pop(spec.name) for spec in self._model.inputs}, out=arrays
         )
 
     def get_source(self, fmt: str = "ll") -> str:
-        """The generated code: LLVM text, or with "asm" assembly."""
+        """The generated code: LLVM text, CUDA or OpenCL, or with "asm" assembly or PTX."""
         from tilewright.codegen.llvm.machine import assembly
 
         if self._source is None:
             raise Error("a loaded module has no source")
         function, target = self._source
+        if gpu := target.gpu:
+            text = DIALECTS[gpu.kind].prelude + write_source(scheduled(function, target), gpu).text
+            is_ptx = fmt in ("s", "asm", "ptx") and gpu.capability
+            return compile_cuda(text, gpu.capability).ptx.decode().rstrip("\0") if is_ptx else text
         text = write_kernel(scheduled(function, target), target.isa)[0]
         return (
             assembly(text, target.isa.triple, target.isa.llvm_cpu) if fmt in ("s", "asm") else text

@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,20 +14,22 @@ from tilewright.executor.graph_json import graph_json
 from tilewright.executor.graph_module import Executor
 from tilewright.executor.history import best_trace, current_chooser
 from tilewright.executor.module import Module
+from tilewright.executor.placing import is_annotated, targets_for
 from tilewright.executor.prepare import prepare
 from tilewright.graph import ir, walk
-from tilewright.graph.devices import as_virtual_device
+from tilewright.graph.devices import VirtualDevice, is_texture_scope
 from tilewright.graph.module import IRModule
-from tilewright.graph.passes.expand import SCHEDULE, expand
-from tilewright.graph.passes.optimize import optimize
+from tilewright.graph.passes.expand import SCHEDULE, expand_placed
+from tilewright.graph.passes.plan_devices import Placement
 from tilewright.graph.passes.storage_ids import in_execution_order
 from tilewright.program.kernels import Chooser
 from tilewright.program.records import StoredRecords
 from tilewright.runtime import params as blob
 from tilewright.runtime import saved
 from tilewright.runtime.context import Array
+from tilewright.runtime.devices import Device
 from tilewright.runtime.model import Model
-from tilewright.runtime.ndarray import Device, NDArray
+from tilewright.runtime.ndarray import NDArray
 from tilewright.target import Target, parse_target
 
 FORMAT_VERSION = 1
@@ -40,8 +42,14 @@ def threads_from_environment() -> int | None:
     return int(text or 0) or None
 
 
-def compile_module(module: IRModule, target: Target, choose: Chooser | None = None) -> Model:
-    program = pipeline.build(optimize(expand(module)), target, choose=choose)
+def compile_module(module: IRModule, targets: Sequence[Target], choose: Chooser | None) -> Model:
+    """Textures stay inside one OpenCL program, so a model in parts has none."""
+    graph, places = expand_placed(module, has_textures=False)
+    elsewhere, target = targets_for(places, targets), targets[0]
+    is_whole = target.device.kind == "opencl" and not elsewhere
+    if is_whole and any(map(is_texture_scope, places.values())):
+        graph = expand_placed(module, has_textures=True)[0]
+    program = pipeline.build_source(graph, target, choose=choose, places=elsewhere)
     return Model(program, threads_from_environment())
 
 
@@ -53,20 +61,20 @@ class Library(Module):
         source: ir.Function | str,
         params: Mapping[str, Array],
         graph: str,
-        target: Target,
+        targets: Sequence[Target],
         name: str = "default",
         model: Model | None = None,
     ) -> None:
         self._source, self.params, self.graph = source, dict(params), graph
-        self.target, self.name = target, name
-        self._choose = None if model else current_chooser(target)
+        self.targets, self.target, self.name = targets, targets[0], name
+        self._choose = None if model else current_chooser(self.target)
         self.model = model or self.compile_with(params)
         if isinstance(self._choose, StoredRecords):
             self._choose.report()
 
     def compile_with(self, params: Mapping[str, Array]) -> Model:
         """Weights are packed into the code's own layout, so other weights mean another compile."""
-        return compile_module(self.module_with(params), self.target, self._choose)
+        return compile_module(self.module_with(params), self.targets, self._choose)
 
     def module_with(self, params: Mapping[str, Array]) -> IRModule:
         if isinstance(self._source, str):
@@ -86,7 +94,11 @@ class Library(Module):
     def _executor(self, *devices: Device) -> Executor:
         for device in devices:
             device.require()
-        return Executor(self)
+        own = self.model.device
+        fitting = [device for device in devices if device.kind == own.kind]
+        if devices and not fitting and all(x.device.kind != devices[0].kind for x in self.targets):
+            raise Error(f"the library was built for {own.kind}, so it cannot run on {devices[0]}")
+        return Executor(self, fitting[0] if fitting else own)
 
     def export_library(self, file_name: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         """Writes a saved model, whatever the name's ending. `load_module` reads it."""
@@ -96,6 +108,8 @@ class Library(Module):
             else IRModule({"main": self._source}).astext()
         )
         about = {"version": FORMAT_VERSION, "name": self.name, "isa": self.target.isa.name}
+        if any(target.gpu or target.engine for target in self.targets):
+            about["targets"] = [target.text for target in self.targets]
         attachments = {
             "library.json": json.dumps(about).encode(),
             "graph.json": self.graph.encode(),
@@ -112,7 +126,8 @@ def load_library(model: Model, path: Path) -> Library:
         raise Error(f"{path}: library version {about['version']} needs a newer Tilewright")
     source, graph = (bytes(files[name]).decode() for name in ("source.relay", "graph.json"))
     params = blob.Reader(files["params.bin"]).named_arrays()
-    return Library(source, params, graph, parse_target(about["isa"]), about["name"], model)
+    targets = [parse_target(text) for text in about.get("targets", [about["isa"]])]
+    return Library(source, params, graph, targets, about["name"], model)
 
 
 class Factory:
@@ -144,14 +159,13 @@ class Factory:
         return iter((self.graph_json, self.lib, self.params))
 
 
-def build_graph(mod: Any, target: Target, params: Mapping[str, Any] | None, name: str) -> Library:
+def build_graph(
+    mod: Any, targets: Sequence[Target], params: Mapping[str, Any] | None, name: str
+) -> Library:
+    """The first target takes whatever is not placed on another's device."""
     fused = prepare(mod, params)
-    function = fused.function
-    for node in walk.all_nodes(function):
-        attrs = node.attrs.values() if isinstance(node, ir.Call | ir.Function) else ()
-        for place in (getattr(node, "virtual_device_", None), *attrs):
-            if hasattr(place, "device_type") or hasattr(place, "memory_scope"):
-                (as_virtual_device(place).device or Device(1)).require()
+    function, usual = fused.function, VirtualDevice(targets[0].device)
+    place_of = Placement(function, usual).__getitem__ if is_annotated(function) else lambda _: usual
     taken = {param.name for param in function.params}
     free_names = (f"p{k}" for k in itertools.count() if f"p{k}" not in taken)
     constants = [node for node in in_execution_order(function) if isinstance(node, ir.Constant)]
@@ -162,14 +176,16 @@ def build_graph(mod: Any, target: Target, params: Mapping[str, Any] | None, name
         """Groups that nobody asked for are dissolved, so that the compiler can fuse further."""
         if not isinstance(old, ir.Call) or not ir.is_primitive(old.op):
             return weights.get(old, new)
-        callee, trace = old.op, best_trace(old)
+        callee, trace, place = old.op, best_trace(old), place_of(old)
         if trace and trace.steps:
             callee = callee.with_attr(SCHEDULE, trace.to_json())
-        elif callee not in fused.sealed:
+        elif callee not in fused.sealed and not is_texture_scope(place):
             callee = callee.with_attr("Primitive", 0)
+        if place is not usual:
+            callee = callee.with_attr("virtual_device", place)
         return ir.Call(callee, new.args)
 
     body = walk.rewrite(function.body, rule)
     source = ir.Function([*function.params, *weights.values()], body)
     arrays = {names[node]: node.array for node in constants}
-    return Library(source, arrays, graph_json(function, names), target, name)
+    return Library(source, arrays, graph_json(function, names, place_of), targets, name)

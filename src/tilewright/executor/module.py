@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.runtime.ndarray import Device
+from tilewright.runtime.devices import Device
 
 
 class BenchmarkResult:
@@ -27,7 +27,7 @@ class BenchmarkResult:
 
 class Module:
     entry_name = "main"
-    imported_modules = ()
+    imported_modules: tuple["Module", ...] = ()
 
     def functions(self) -> dict[str, Callable[..., Any]]:
         return {}

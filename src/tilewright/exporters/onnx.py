@@ -328,13 +328,17 @@ def _written(w: _Writer, call: Call, args: list[str]) -> str:
     return spell_out(call, args, w.constant, w.primitive)
 
 
-def save_onnx(graph: Graph, path: str | os.PathLike[str]) -> None:
+def onnx_bytes(graph: Graph) -> bytes:
     sizes = (
         x.array.size * primitives.bits(x.dtype) for x in graph.nodes() if isinstance(x, Constant)
     )
     if sum(sizes) // 8 > _MOST_BYTES:
         raise Error("the weights are over 2 GB, which one ONNX file cannot hold")
-    data = to_onnx(graph).SerializeToString()
+    return bytes(to_onnx(graph).SerializeToString())
+
+
+def save_onnx(graph: Graph, path: str | os.PathLike[str]) -> None:
+    data = onnx_bytes(graph)
     try:
         with replacing(Path(path).expanduser()) as file:
             file.write(data)

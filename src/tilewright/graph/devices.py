@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.runtime.ndarray import Device, device
+from tilewright.runtime.devices import Device, device
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ def as_virtual_device(value: Any) -> VirtualDevice:
     if not isinstance(value, Device | str):
         raise Error(f"{value!r} is not a device")
     return VirtualDevice(value if isinstance(value, Device) else device(value))
+
+
+def is_texture_scope(place: Any) -> bool:
+    return isinstance(place, VirtualDevice) and place.memory_scope.startswith("global.texture")
 
 
 HOST = VirtualDevice(device("cpu"))

@@ -7,7 +7,7 @@ from tilewright import arith
 from tilewright.arith import Index, Var
 from tilewright.loop import expr as ex
 from tilewright.loop.expr import Buffer, Expr, Scope
-from tilewright.loop.stmt import Allocate, Body, For, If, LoopKind, Prefetch, Stmt, Store
+from tilewright.loop.stmt import Allocate, Barrier, Body, For, If, LoopKind, Prefetch, Stmt, Store
 
 _MOST_UNROLLED_TURNS = 6
 
@@ -23,7 +23,9 @@ class Builder:
         return tuple(body)
 
     @contextmanager
-    def loop(self, name: str, extent: Index, kind: LoopKind = "serial") -> Iterator[Index]:
+    def loop(
+        self, name: str, extent: Index, kind: LoopKind = "serial", thread: str = ""
+    ) -> Iterator[Index]:
         var = Var(self._unique(name), extent)
         self._open.append([])
         yield var.index
@@ -31,7 +33,7 @@ class Builder:
         if extent == 1 and kind != "parallel":
             self._open[-1].extend(body)
         elif body and extent != 0:
-            self._open[-1].append(For(var, body, kind))
+            self._open[-1].append(For(var, body, kind, thread))
 
     def short_loop(self, name: str, extent: Index) -> AbstractContextManager[Index]:
         """Unrolled, if it has few turns."""
@@ -48,6 +50,13 @@ class Builder:
         """One parallel loop over a grid. Neighbours on the last axis tend to share a thread."""
         with self.loop("task", arith.product(extents), "parallel") as task:
             yield arith.unravel(task, extents)
+
+    def threads(self, count: int) -> AbstractContextManager[Index]:
+        """Directly inside `tasks`, it makes each task a GPU block of so many threads."""
+        return self.loop("thread", count, thread="threadIdx.x")
+
+    def unrolled(self, name: str, extent: int) -> AbstractContextManager[Index]:
+        return self.loop(name, extent, "unrolled")
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -108,6 +117,12 @@ class Builder:
 
     def prefetch(self, buffer: Buffer, offset: Index) -> None:
         self._open[-1].append(Prefetch(buffer, offset))
+
+    def barrier(self) -> None:
+        self.add(Barrier())
+
+    def add(self, stmt: Stmt) -> None:
+        self._open[-1].append(stmt)
 
     def _unique(self, name: str) -> str:
         count = self._names[name] = self._names.get(name, -1) + 1

@@ -30,7 +30,7 @@ def windows(function: Function) -> dict[Buffer, Window]:
         loop = None if buffer in function.outputs else _innermost_shared_loop(buffer, users)
         if loop is None:
             continue
-        accesses = [(at, user.inside(loop)) for user in users for at in user.accesses(buffer)]
+        accesses = [(at, x.sharing(buffer, loop)) for x in users for at in x.accesses(buffer)]
         ranges = [
             covering_range([(at[axis], inner) for at, inner in accesses], size)
             for axis, size in enumerate(buffer.shape)

@@ -13,7 +13,7 @@ from tilewright.arith import Index, Opaque
 from tilewright.arith.expr import Atom
 from tilewright.loop import primitives
 
-Scope = Literal["global", "thread", "register"]
+Scope = Literal["global", "texture", "shared", "thread", "register"]
 
 # Adding this pushes the fraction out of a float32, and leaves the integer in its low bits.
 ROUNDER = 1.5 * 2**23
@@ -24,7 +24,9 @@ _interned: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionar
 class Buffer:
     """A row-major array. `thread` and `register` buffers are private to one task.
 
-    It is dense, unless it is a box inside an array of a larger `outer_shape`.
+    It is dense, unless it is a box inside an array of a larger `outer_shape`. On a GPU, a `shared`
+    buffer belongs to one block of threads, and a `texture` is an image with the last axis as a
+    pixel's four channels, and the one before it across.
     """
 
     def __init__(
@@ -32,6 +34,8 @@ class Buffer:
     ) -> None:
         self.name, self.shape, self.dtype, self.scope = name, tuple(shape), dtype, scope
         self.outer_shape = self.shape
+        # Whether a schedule should make it large enough for all the threads of a GPU block.
+        self.is_cooperative = False
 
     @property
     def size(self) -> Index:

@@ -17,11 +17,14 @@ from tilewright.loop.tensor import combine, identity
 Values = Mapping[Var, Index]
 
 
-def lower(function: Function) -> Function:
-    """Expands blocks, shrinks buffers, unrolls loops, and keeps masks off whole vectors."""
+def lower(function: Function, for_gpu: bool = False) -> Function:
+    """Expands blocks, shrinks buffers, unrolls loops, and keeps masks off whole vectors.
+
+    A GPU's own compiler does the last two.
+    """
     function = apply_layouts(function)
     function = replace(function, body=tuple(map(_parallel_outermost, function.body)))
-    lowering = _Lowering(windows(function))
+    lowering = _Lowering(windows(function), for_gpu)
     stages = [lowering.body((stmt,), {}) for stmt in function.body]
     # A statement that became several stays one stage.
     body = [stage[0] if len(stage) == 1 else If(ex.TRUE, stage) for stage in stages if stage]
@@ -53,8 +56,8 @@ def _when(condition: Expr, body: Body, otherwise: Body = ()) -> Body:
 
 
 class _Lowering:
-    def __init__(self, shrunk: Mapping[Buffer, Window]) -> None:
-        self._windows = shrunk
+    def __init__(self, shrunk: Mapping[Buffer, Window], for_gpu: bool) -> None:
+        self._windows, self._for_gpu = shrunk, for_gpu
 
     def body(self, body: Body, values: Values) -> Body:
         lowered: list[Stmt] = []
@@ -81,13 +84,15 @@ class _Lowering:
     def _loop(self, loop: For, values: Values) -> Body:
         var, extent = loop.var, arith.substitute(loop.var.extent, values)
         body = (*(Allocate(w.private) for w in self._windows.values() if w.loop is var), *loop.body)
-        if isinstance(extent, int) and (loop.kind == "unrolled" or extent <= 1):
+        unrolls = loop.kind == "unrolled" and not self._for_gpu
+        if isinstance(extent, int) and (unrolls or extent <= 1):
             return tuple(s for at in range(extent) for s in self.body(body, {**values, var: at}))
         if extent != var.extent:
             var = Var(var.name, extent)
             values = {**values, loop.var: var}
-        loop = For(var, self.body(body, values), loop.kind)
-        return _separate_whole_vectors(loop) if loop.kind == "vectorized" else (loop,)
+        loop = For(var, self.body(body, values), loop.kind, loop.thread)
+        is_masked = loop.kind == "vectorized" and not self._for_gpu
+        return _separate_whole_vectors(loop) if is_masked else (loop,)
 
     def _element(
         self, buffer: Buffer, indices: Sequence[Index], values: Values

@@ -37,6 +37,11 @@ class Placed:
     def inside(self, loop: For) -> list[Var]:
         return [inner.var for inner in self.loops[self.loops.index(loop) + 1 :]]
 
+    def sharing(self, buffer: Buffer, loop: For) -> list[Var]:
+        """The loops whose steps all use one copy of a buffer that is placed in `loop`."""
+        threads = [x.var for x in self.loops if x.thread.startswith(("threadIdx", "vthread"))]
+        return self.inside(loop) + threads * buffer.is_cooperative
+
     def moves(self, loop: For) -> bool:
         """Whether the loop goes from element to element."""
         return any(

@@ -125,6 +125,12 @@ def _word(*parts: Any) -> Any:
     return sum((x.astype(np.int32) & 2**bits - 1) << k * bits for k, x in enumerate(parts))
 
 
+def _to_tfloat32(value: Any) -> Any:
+    """Rounds a float32 to 11 significant bits, with halves away from zero."""
+    bits = value.view(np.int32) + np.int32(0x1000) & np.int32(-0x2000)
+    return np.where(np.isnan(value), np.float32(np.nan), bits.view(np.float32))
+
+
 _NUMPY: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -135,6 +141,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     **{name: partial(_dot, bits=bits, is_signed=sign) for name, (bits, sign) in DOTS.items()},
     "word": _word,
     "to_byte": lambda value: _cast(np.rint(value), "uint8"),
+    "to_tfloat32": _to_tfloat32,
     "max": np.maximum,
     "min": np.minimum,
     "neg": np.negative,

@@ -8,7 +8,19 @@ from tilewright.loop import expr as ex
 from tilewright.loop.expr import Apply, Buffer, Checked, Const, Expr, IndexValue, Load, NonNegative
 from tilewright.loop.layout import apply_layouts
 from tilewright.loop.rewrite import walk
-from tilewright.loop.stmt import Allocate, Block, Body, For, Function, If, Prefetch, Store
+from tilewright.loop.stmt import (
+    Allocate,
+    Barrier,
+    Block,
+    Body,
+    For,
+    Function,
+    If,
+    MatrixStep,
+    Prefetch,
+    Shuffle,
+    Store,
+)
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -83,6 +95,13 @@ def _lines(body: Body) -> Iterator[str]:
                 yield f"{stmt.buffer.scope} {stmt.buffer}"
             case Prefetch():
                 yield f"prefetch({stmt.buffer.name} + {stmt.offset})"
+            case Barrier():
+                yield "barrier()"
+            case Shuffle():
+                yield f"{stmt.buffer.name}[] = shuffle({stmt.value}, {stmt.bits})"
+            case MatrixStep():
+                sums = _element(stmt.buffer, stmt.indices)
+                yield f"{sums} += multiply_{stmt.operands}({stmt.left}, {stmt.right})"
             case Block():
                 yield from _block_lines(stmt)
 

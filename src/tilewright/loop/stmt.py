@@ -15,6 +15,7 @@ from tilewright.loop.rewrite import loads, rewrite
 from tilewright.loop.tensor import Reduce, Tensor, stages
 
 LoopKind = Literal["serial", "parallel", "vectorized", "unrolled"]
+WARP = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,42 @@ class Prefetch:
 
     buffer: Buffer
     offset: Index
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier:
+    """Every thread of a GPU block waits here, and then sees what the others have stored."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle:
+    """Sets a scalar register to `value` as the thread whose number differs by `bits` has it.
+
+    That thread is in the same warp, and the whole warp must take part.
+    """
+
+    buffer: Buffer
+    value: Expr
+    bits: int
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixStep:
+    """A warp adds the product of 16 rows and 8 columns, each 8 words deep, to its sums.
+
+    A word is an int32 that holds one, two or four numbers of the type `operands`. Beside bytes of
+    either sign, those of `right` are signed. With `g, t = divmod(thread % 32, 4)`, a thread holds:
+
+    - in `left`, word `t` of the rows `g` and `g + 8`, and then word `t + 4` of both;
+    - in `right`, the words `t` and `t + 4` of column `g`;
+    - along the last axis of `buffer`, the columns `2t` and `2t + 1` of row `g`, and of row `g + 8`.
+    """
+
+    buffer: Buffer
+    indices: tuple[Index, ...]
+    left: tuple[Expr, ...]
+    right: tuple[Expr, ...]
+    operands: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +137,7 @@ class Block:
         return ex.select(guard, value, 0)
 
 
-Stmt: TypeAlias = For | If | Store | Allocate | Prefetch | Block
+Stmt: TypeAlias = For | If | Store | Allocate | Prefetch | Barrier | Shuffle | MatrixStep | Block
 Body: TypeAlias = tuple[Stmt, ...]
 
 
@@ -222,12 +259,19 @@ def buffers_read(body: Body) -> set[Buffer]:
     return {read.buffer for read in reads}
 
 
+def buffers_written(body: Body) -> set[Buffer]:
+    """In a body without blocks."""
+    return {x.buffer for x in statements(body) if isinstance(x, Store | Shuffle | MatrixStep)}
+
+
 def expressions(body: Body) -> list[Expr]:
     """The conditions, stored values and indices from data in a body, outside its blocks."""
     found: list[Expr] = []
     for stmt in statements(body):
-        if isinstance(stmt, If | Store):
+        if isinstance(stmt, If | Store | Shuffle):
             found.append(stmt.condition if isinstance(stmt, If) else stmt.value)
+        if isinstance(stmt, MatrixStep):
+            found += stmt.left + stmt.right
         if isinstance(stmt, For | Store):
             for index in stmt.indices if isinstance(stmt, Store) else [stmt.var.extent]:
                 if any(isinstance(leaf, Opaque) for leaf in arith.leaves(index)):

@@ -7,17 +7,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright import arith
-from tilewright.codegen.llvm.kernel import Stage, write_kernel
+from tilewright.codegen.llvm.kernel import write_kernel
 from tilewright.codegen.llvm.objects import ObjectCompiler
+from tilewright.codegen.stage import Stage
 from tilewright.graph.ir import Constant, Node
 from tilewright.graph.kernel import is_number, kernel_function, outside_inputs
 from tilewright.graph.passes.fusion import Group
 from tilewright.graph.passes.joins import View
-from tilewright.kernels.cpu import default_schedule
+from tilewright.kernels.default import default_schedule
 from tilewright.loop import primitives
 from tilewright.loop.stmt import Function, blocks
 from tilewright.ops.matmul import matmul
 from tilewright.ops.window import conv
+from tilewright.program.device_code import DeviceSources
 from tilewright.target import Target
 
 _MOST_NAMED_OPERATORS = 6
@@ -26,7 +28,7 @@ _MOST_ZEROS, _LARGEST_WEIGHT = 0.25, 1e15
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """`code` is the key of its object file."""
+    """`code` is the key of its object file, or of its source for a GPU."""
 
     function: Function
     stages: list[Stage]
@@ -68,7 +70,7 @@ def _structure(group: Group) -> object:
             str(sealed),
             sealed.is_scheduled,
             tuple(x in sealed.constants for x in sealed.inputs),
-            tuple(x.shape for x in sealed.params),
+            tuple((x.shape, x.scope) for x in sealed.params),
         )
     outside = outside_inputs(group.calls)
     position = {node: k for k, node in enumerate([*outside, *group.calls])}
@@ -90,7 +92,10 @@ Chooser = Callable[[Function], Function | None]
 
 class KernelMaker:
     def __init__(
-        self, target: Target, compiler: ObjectCompiler, choose: Chooser | None = None
+        self,
+        target: Target,
+        compiler: ObjectCompiler | DeviceSources,
+        choose: Chooser | None = None,
     ) -> None:
         self._target, self._compiler, self._choose = target, compiler, choose
         self._functions: dict[object, Function] = {}
@@ -128,12 +133,16 @@ class KernelMaker:
         ]
         products = [arith.product(a.extent for a in b.all_axes) for b in sums if len(b.reads) > 1]
         function = chosen or scheduled(function, self._target)
-        text, stages = write_kernel(function, self._target.isa)
+        if isinstance(self._compiler, DeviceSources):
+            code, stages = self._compiler.add(function)
+        else:
+            text, stages = write_kernel(function, self._target.isa)
+            code = self._compiler.submit(text)
         # Denormals can slow a sum a hundredfold, and add nothing that survives its rounding.
         return Kernel(
             function,
             stages,
-            self._compiler.submit(text),
+            code,
             any(primitives.is_float(block.buffer.dtype) for block in sums),
             arith.estimate(sum(products)),
         )

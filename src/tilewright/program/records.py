@@ -35,6 +35,8 @@ def model_key(graph: Graph) -> str:
 
 
 def target_key(target: Target) -> str:
+    if gpu := target.gpu:
+        return f"{gpu.name} {gpu.processors}-processor {target.precision}"
     vendor, family = system.cpu_family() if target.isa.runs_here else ("", 0)
     return f"{target.isa.name} {vendor}-{family} {target.precision}"
 

@@ -15,6 +15,7 @@ from tilewright.graph.ir import Constant, Node
 from tilewright.graph.passes.fusion import Group
 from tilewright.graph.passes.joins import View
 from tilewright.graph.passes.memory import Lifetime, plan_arena
+from tilewright.graph.textures import image_size, is_texture
 from tilewright.loop import primitives
 from tilewright.loop.expr import Buffer
 from tilewright.ops.operator import Shape
@@ -105,11 +106,25 @@ class Storage:
         for node in map(self.owner, self._graph.outputs.values()):
             yield len(self._launches), node, node
 
+    def _place_textures(self, table: Table) -> None:
+        """Those of equal sizes share an image, if their lifetimes do not overlap."""
+        spans: dict[Node, list[int]] = defaultdict(list)
+        for moment, _, tensor in self._uses():
+            if isinstance(tensor, Node) and is_texture(tensor):
+                spans[tensor].append(moment)
+        busy_until: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
+        for node, moments in spans.items():
+            images = busy_until[image_size(node)]
+            free = (word for word, last in images.items() if last < moments[0])
+            word = next(free, None) or table.image(*image_size(node))
+            images[word], self.places[node] = moments[-1], Place(word)
+
     def plan(self, table: Table, first_arena: int | None) -> dict[Symbol | None, Arena]:
         """Places every other tensor, and gives the arenas by the size that they wait for."""
         latest_first = list(self._graph.measured.values())[::-1]
         lifetimes: dict[Symbol | None, dict[object, Lifetime]] = defaultdict(dict, {None: {}})
         shapes: dict[Symbol | None, set[Shape]] = defaultdict(set)
+        self._place_textures(table)
         for moment, key, tensor in self._uses():
             if key in self.places or key in self._from_regions or isinstance(key, Constant):
                 continue

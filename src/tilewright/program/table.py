@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.arith import Index, Symbol
-from tilewright.codegen.llvm.kernel import Stage, write_kernel
+from tilewright.codegen.llvm.kernel import write_kernel
 from tilewright.codegen.llvm.objects import ObjectCompiler
+from tilewright.codegen.stage import Stage
 from tilewright.loop import expr as ex
 from tilewright.loop.expr import Buffer, Expr
 from tilewright.loop.stmt import Function, If, Store
@@ -69,6 +70,7 @@ class Table:
         self._rows: list[Row | Label | _Sizing] = []
         self.heaps: list[int] = [Frame.SCRATCH_HEAP]
         self.failures: list[str] = []
+        self.images: list[tuple[int, int, int]] = []
 
     def word(self, count: int = 1) -> int:
         self.frame_words += count
@@ -78,6 +80,11 @@ class Table:
         """The word of a block that `Control.GROW` allocates. The next word is its capacity."""
         self.heaps.append(self.word(2))
         return self.heaps[-1]
+
+    def image(self, width: int, height: int) -> int:
+        """The word of a texture, which each context allocates once."""
+        self.images.append((self.word(), width, height))
+        return self.images[-1][0]
 
     def is_early(self, leaves: Iterable[object]) -> bool:
         return self._early_symbols.issuperset(leaves)

@@ -46,6 +46,10 @@ class Control(IntEnum):
     FAIL_IF_NEGATIVE = -7  # value, number of the failure
 
 
+# The entry of a GPU's kernel is this, less its position among the manifest's kernels.
+FIRST_DEVICE_KERNEL = -64
+
+
 class StepField(IntEnum):
     """One row of the table of steps. Its entry is a kernel's offset, or a `Control`.
 

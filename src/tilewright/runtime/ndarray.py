@@ -1,57 +1,15 @@
-"""Devices, and the mutable arrays that the graph executor and hand-built kernels take."""
+"""The mutable arrays that the graph executor and hand-built kernels take."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime.context import Array
+from tilewright.runtime.devices import CPU, Device, driver_for
 from tilewright.runtime.dtypes import holds_numbers, numpy_dtype
 
-# DLPack's numbers.
-DEVICE_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "rocm": 10}
-_ALIASES = {"llvm": "cpu", "c": "cpu", "gpu": "cuda", "nvptx": "cuda", "cl": "opencl"}
 _ALIGNMENT = 64
-
-
-@dataclass(frozen=True)
-class Device:
-    device_type: int
-    device_id: int = 0
-
-    kDLCPU, kDLCUDA, kDLOpenCL = 1, 2, 4
-
-    @property
-    def exist(self) -> bool:
-        """Whether code can run on it. Only the CPU has a back end."""
-        return self.device_type == DEVICE_TYPES["cpu"]
-
-    def require(self) -> None:
-        if not self.exist:
-            raise Error(f"cannot use the device {self}: Tilewright runs only on the CPU")
-
-    def sync(self) -> None:
-        """Calls on the CPU are over when they return."""
-        self.require()
-
-    def __repr__(self) -> str:
-        names = {number: name for name, number in DEVICE_TYPES.items()}
-        return f"{names.get(self.device_type, self.device_type)}({self.device_id})"
-
-
-def device(dev_type: Any, dev_id: int = 0) -> Device:
-    """Takes DLPack's number, a device's name, or a target."""
-    if isinstance(dev_type, Device | int):
-        return dev_type if isinstance(dev_type, Device) else Device(dev_type, dev_id)
-    name = "".join(str(dev_type).split()[:1])
-    name = "cuda" if name.startswith("nvidia/") else _ALIASES.get(name, name)
-    if name not in DEVICE_TYPES:
-        raise Error(f"unknown device {dev_type!r}; the devices are {list(DEVICE_TYPES)}")
-    return Device(DEVICE_TYPES[name], dev_id)
-
-
-CPU = device("cpu")
 
 
 class NDArray:
@@ -70,6 +28,14 @@ class NDArray:
     def dtype(self) -> str:
         return str(self.array.dtype.name)
 
+    def is_plain(self) -> bool:
+        """Whether kernels can use it as it is."""
+        flags = self.array.flags
+        return flags.c_contiguous and flags.aligned and flags.writeable
+
+    def overlaps(self, other: "NDArray") -> bool:
+        return other.device.is_cpu and np.may_share_memory(self.array, other.array)
+
     def numpy(self) -> Array:
         return np.array(self.array, order="C")
 
@@ -78,14 +44,15 @@ class NDArray:
     def copyfrom(self, source_array: Any) -> "NDArray":
         """Converts the type, as assigning to a NumPy array does, but never broadcasts."""
         source = as_numpy(source_array)
-        if source.shape != self.shape:
-            raise Error(
-                f"cannot copy an array of shape {source.shape} into one of shape {self.shape}"
-            )
+        self._require_shape(source.shape)
         if not self.array.flags.writeable:
             raise Error("this array is read-only")
         self.array[...] = source
         return self
+
+    def _require_shape(self, shape: tuple[int, ...]) -> None:
+        if shape != self.shape:
+            raise Error(f"cannot copy an array of shape {shape} into one of shape {self.shape}")
 
     def copyto(self, target: "NDArray | Device") -> "NDArray":
         return array(self, target) if isinstance(target, Device) else target.copyfrom(self)
@@ -127,6 +94,19 @@ def as_numpy(value: Any) -> Array:
     return result
 
 
+def as_array(value: Any, what: str) -> Array:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if isinstance(value, NDArray):
+        return value.array if value.device.is_cpu else value.numpy()
+    if not hasattr(value, "__dlpack__"):
+        raise Error(f"{what} is a {type(value).__name__}; pass a NumPy array or a DLPack tensor")
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(f"{what} cannot be read as an array on the CPU: {error}") from None
+
+
 def dtype_name(dtype: Any) -> str:
     try:
         return str(numpy_dtype(dtype).name)
@@ -143,20 +123,38 @@ def empty(shape: Any, dtype: str = "float32", device: Device = CPU) -> NDArray:
     nbytes = int(np.prod(sizes, dtype=object)) * np.dtype(dtype).itemsize
     memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
-    return NDArray(memory[start : start + nbytes].view(dtype).reshape(sizes))
+    zeros = memory[start : start + nbytes].view(dtype).reshape(sizes)
+    return NDArray(zeros) if device.is_cpu else array(zeros, device)
 
 
 def array(arr: Any, device: Device = CPU) -> NDArray:
-    source = as_numpy(arr)
-    return empty(source.shape, source.dtype.name, device).copyfrom(source)
+    from tilewright.runtime.gpu.arrays import DeviceArray
+
+    source, make = handle_on(arr), empty if device.is_cpu else DeviceArray.unset
+    return make(source.shape, source.dtype, device).copyfrom(source)
 
 
 class _Capsule:
-    def __init__(self, capsule: Any) -> None:
+    def __init__(self, capsule: Any, device: Device) -> None:
         self.__dlpack__ = lambda **options: capsule
-        self.__dlpack_device__ = lambda: (CPU.device_type, 0)
+        self.__dlpack_device__ = lambda: (device.device_type, device.device_id)
+
+
+def handle_on(value: Any) -> NDArray:
+    """Shares an array's memory, on whichever device that is."""
+    from tilewright.runtime.gpu.arrays import on_any_device
+
+    shared = on_any_device(value)
+    return shared if isinstance(shared, NDArray) else NDArray(shared)
 
 
 def from_dlpack(tensor: Any) -> NDArray:
     """Shares the memory of a tensor or of a DLPack capsule."""
-    return NDArray(as_numpy(tensor if hasattr(tensor, "__dlpack__") else _Capsule(tensor)))
+    from tilewright.runtime.gpu.dlpack import device_of
+
+    is_capsule = type(tensor).__name__ == "PyCapsule"
+    shared = handle_on(_Capsule(tensor, device_of(tensor)) if is_capsule else tensor)
+    if not shared.device.is_cpu:
+        # Whatever writes it is over before this returns, as for any other array of ours.
+        driver_for(shared.device).finish_others()
+    return shared

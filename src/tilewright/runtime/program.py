@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.runtime.devices import Device, device
 from tilewright.runtime.nesting import Nesting
 
 # A position in the frame and a number, whose sum is the size during a call.
@@ -40,39 +42,105 @@ class StepInfo(NamedTuple):
 class Image:
     """Machine code, and the offset of the slot for each C library function that it calls."""
 
-    code: bytes
-    imports: dict[str, int]
+    code: bytes = b""
+    imports: dict[str, int] = field(default_factory=dict)
+
+
+OPENCL_FILE, ONNX_FILE = "kernels.cl", "model.onnx"
+
+
+class DeviceKernel(NamedTuple):
+    """Each letter of `parameters` is a pointer, an image or a number. `file` holds its code."""
+
+    name: str
+    threads: int
+    parameters: str
+    is_checked: bool
+    uses_float64: bool
+    file: str = ""
+
+    @property
+    def all_parameters(self) -> str:
+        """One that checks indices also takes where to record a fault, and its step's number."""
+        return self.parameters + "pn" * self.is_checked
+
+
+class DeviceCode(NamedTuple):
+    """Each of `images` is a position in the frame, a width and a height."""
+
+    kind: str
+    capability: int
+    kernels: list[DeviceKernel]
+    images: list[tuple[int, int, int]]
+
+
+class Link(NamedTuple):
+    """The numbers of the values that a part takes and gives.
+
+    The model's inputs come first, and then an empty array as long as each of its symbols.
+    """
+
+    inputs: list[int]
+    outputs: list[int]
 
 
 @dataclass(frozen=True)
 class Manifest:
-    machine: str
-    features: list[str]
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
-    symbols: list[str]  # in their order in the frame
-    output_sizes: list[list[Size]]
-    late_outputs: list[int]  # those whose sizes come from data
-    requirements: list[tuple[int, str]]  # a frame position that must not be 0, and why
-    failures: list[str]  # the messages of requirements that are checked during a call
-    arena_bytes: Size
-    scratch_bytes: Size  # for each thread
-    heaps: list[int]  # frame positions of the blocks that a call may allocate
-    frame_words: int
-    most_operands: int
-    first_step: int  # the table before this word computes the sizes
     steps: list[StepInfo]
-    run_entry: int
-    work_entry: int
+    machine: str = ""  # of its native code, if it has any
+    features: list[str] = field(default_factory=list)
+    symbols: list[str] = field(default_factory=list)  # in their order in the frame
+    output_sizes: list[list[Size]] = field(default_factory=list)
+    late_outputs: list[int] = field(default_factory=list)  # those whose sizes come from data
+    # Each is a frame position that must not be 0, and why.
+    requirements: list[tuple[int, str]] = field(default_factory=list)
+    # The messages of requirements that are checked during a call.
+    failures: list[str] = field(default_factory=list)
+    arena_bytes: Size = (0, 0)
+    scratch_bytes: Size = (0, 0)  # for each thread
+    heaps: list[int] = field(default_factory=list)  # frame positions of the blocks of a call
+    frame_words: int = 0
+    most_operands: int = 0
+    first_step: int = 0  # the table before this word computes the sizes
+    run_entry: int = 0
+    work_entry: int = 0
     nesting: Nesting | None = None  # where calls take and give more than flat tensors
+    device: DeviceCode | None = None  # if the kernels are a GPU's
+    engine: dict[str, Any] | None = None  # the name and options of another that runs it
+    links: list[Link] = field(default_factory=list)  # one for each of the program's parts
+    results: list[int] = field(default_factory=list)  # the values that are then its outputs
 
 
 @dataclass(frozen=True)
 class Program:
+    """Its own kernels, or a model for another engine, or `parts` that run one after another."""
+
     manifest: Manifest
-    kernels: Image
-    runner: Image
-    steps: NDArray[Any]
-    weights: NDArray[Any]
+    kernels: Image = Image()
+    runner: Image = Image()
+    steps: NDArray[Any] = field(default_factory=lambda: np.empty(0, np.int64))
+    weights: NDArray[Any] = field(default_factory=lambda: np.empty(0, np.uint8))
+    # What a GPU's driver or an engine loads, by name.
+    files: Mapping[str, Any] = field(default_factory=dict)
+    parts: tuple["Program", ...] = ()
     # Further files that are saved with it, by name.
     attachments: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it is all CPU code of our own."""
+        return not (self.manifest.device or self.manifest.engine or self.parts)
+
+    @property
+    def device(self) -> Device:
+        """The first GPU that it uses, or the CPU."""
+        code, engine = self.manifest.device, self.manifest.engine
+        own = device(code.kind if code else engine["name"] if engine else "cpu")
+        return next((x.device for x in self.parts if not x.device.is_cpu), own)
+
+    @property
+    def weight_bytes(self) -> int:
+        held = len(self.files[ONNX_FILE]) if self.manifest.engine else self.weights.nbytes
+        return held + sum(part.weight_bytes for part in self.parts)

@@ -13,47 +13,74 @@ from tilewright.errors import Error
 from tilewright.runtime import system
 from tilewright.runtime.files import replacing
 from tilewright.runtime.nesting import Nesting
-from tilewright.runtime.program import Image, Manifest, Program, StepInfo, TensorSpec
+from tilewright.runtime.program import (
+    DeviceCode,
+    DeviceKernel,
+    Image,
+    Link,
+    Manifest,
+    Program,
+    StepInfo,
+    TensorSpec,
+)
 
-FORMAT, VERSION = "tilewright-model", 1
+FORMAT, VERSION = "tilewright-model", 2
+# A model for the CPU alone needs nothing newer, so every release reads it.
+NATIVE_VERSION = 1
 
 _HEADER_BYTES, _ZIP64_FIELD_BYTES = 30, 20
 _PAGE = 4096
-_ATTACHED = "attached/"
+_ATTACHED, _FILES = "attached/", "files/"
+_SINCE_VERSION_2 = ("device", "engine", "links", "results")
 _READ_BYTES = 1 << 18
 
 
 def write(program: Program, path: Path) -> None:
-    description = {
-        "format": FORMAT,
-        "version": VERSION,
-        "manifest": asdict(program.manifest),
-        "attachments": list(program.attachments),
-        "imports": {"kernels": program.kernels.imports, "runner": program.runner.imports},
-    }
-    members: dict[str, Any] = {
-        "model.json": json.dumps(description).encode(),
-        "kernels.bin": program.kernels.code,
-        "runner.bin": program.runner.code,
-        "steps.bin": program.steps.tobytes(),
-        **{_ATTACHED + name: memoryview(data) for name, data in program.attachments.items()},
-    }
+    programs = {"": program} | {_folder(k): part for k, part in enumerate(program.parts)}
+    members: dict[str, Any] = {}
+    for folder, each in programs.items():
+        members |= {folder + name: data for name, data in _members(each).items()}
     try:
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, data in members.items():
                 archive.writestr(zipfile.ZipInfo(name), data)
-            # Huge pages can map the weights only if the file has them on such a boundary.
-            alignment = (
-                system.HUGE_PAGE if program.weights.nbytes >= 4 * system.HUGE_PAGE else _PAGE
-            )
-            headers = 2 * _HEADER_BYTES + len("padding" + "weights.bin") + _ZIP64_FIELD_BYTES
-            archive.writestr(
-                zipfile.ZipInfo("padding"), bytes(-(file.tell() + headers) % alignment)
-            )
-            with archive.open(zipfile.ZipInfo("weights.bin"), "w", force_zip64=True) as member:
-                member.write(program.weights.data)
+            for folder, each in programs.items():
+                _write_weights(archive, file, folder, each.weights)
     except OSError as error:
         raise Error(f"{path}: cannot write the file: {error.strerror}") from None
+
+
+def _folder(part: int) -> str:
+    return f"parts/{part}/"
+
+
+def _members(program: Program) -> dict[str, Any]:
+    manifest = asdict(program.manifest)
+    description = {
+        "format": FORMAT,
+        "version": NATIVE_VERSION if program.is_native else VERSION,
+        "manifest": {k: v for k, v in manifest.items() if v or k not in _SINCE_VERSION_2},
+        "attachments": list(program.attachments),
+        "imports": {"kernels": program.kernels.imports, "runner": program.runner.imports},
+    } | ({} if program.is_native else {"files": list(program.files)})
+    return {
+        "model.json": json.dumps(description).encode(),
+        "kernels.bin": program.kernels.code,
+        "runner.bin": program.runner.code,
+        "steps.bin": program.steps.tobytes(),
+        **{_FILES + name: memoryview(data) for name, data in program.files.items()},
+        **{_ATTACHED + name: memoryview(data) for name, data in program.attachments.items()},
+    }
+
+
+def _write_weights(archive: zipfile.ZipFile, file: BinaryIO, folder: str, weights: Any) -> None:
+    # Huge pages can map the weights only if the file has them on such a boundary.
+    alignment = system.HUGE_PAGE if weights.nbytes >= 4 * system.HUGE_PAGE else _PAGE
+    padding, name = folder + "padding", folder + "weights.bin"
+    headers = 2 * _HEADER_BYTES + len(padding + name) + _ZIP64_FIELD_BYTES
+    archive.writestr(zipfile.ZipInfo(padding), bytes(-(file.tell() + headers) % alignment))
+    with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+        member.write(weights.data)
 
 
 def read(path: Path) -> Program:
@@ -86,21 +113,26 @@ def _read(file: BinaryIO) -> Program:
     if not _has_signature(file):
         raise Error("this is not a saved Tilewright model; make one with `tilewright compile`")
     with zipfile.ZipFile(file) as archive:
-        description = json.loads(archive.read("model.json"))
-        if description.get("format") != FORMAT:
-            raise Error("this archive is not a saved Tilewright model")
-        if description["version"] != VERSION:
-            raise Error(f"format version {description['version']} needs a newer Tilewright")
-        kernels, runner = (
-            Image(archive.read(f"{name}.bin"), description["imports"][name])
-            for name in ("kernels", "runner")
-        )
-        steps = np.frombuffer(archive.read("steps.bin"), np.int64).copy()
-        weights = _mapped(archive, file, "weights.bin", _PAGE)
-        attached = {x: _mapped(archive, file, _ATTACHED + x, 1) for x in description["attachments"]}
-        return Program(
-            _manifest(description["manifest"]), kernels, runner, steps, weights, attached
-        )
+        return _read_program(archive, file, "")
+
+
+def _read_program(archive: zipfile.ZipFile, file: BinaryIO, folder: str) -> Program:
+    description = json.loads(archive.read(folder + "model.json"))
+    if description.get("format") != FORMAT:
+        raise Error("this archive is not a saved Tilewright model")
+    if description["version"] not in range(1, VERSION + 1):
+        raise Error(f"format version {description['version']} needs a newer Tilewright")
+    manifest = _manifest(description["manifest"])
+    kernels, runner = (
+        Image(archive.read(f"{folder}{name}.bin"), description["imports"][name])
+        for name in ("kernels", "runner")
+    )
+    steps = np.frombuffer(archive.read(folder + "steps.bin"), np.int64).copy()
+    weights = _mapped(archive, file, folder + "weights.bin", _PAGE)
+    files = {x: archive.read(folder + _FILES + x) for x in description.get("files", ())}
+    parts = [_read_program(archive, file, folder + _folder(k)) for k in range(len(manifest.links))]
+    attached = {x: _mapped(archive, file, _ATTACHED + x, 1) for x in description["attachments"]}
+    return Program(manifest, kernels, runner, steps, weights, files, tuple(parts), attached)
 
 
 def _mapped(archive: zipfile.ZipFile, file: BinaryIO, name: str, alignment: int) -> Any:
@@ -123,4 +155,8 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
         ]
     fields["steps"] = [StepInfo(*step) for step in fields["steps"]]
     fields["nesting"] = fields["nesting"] and Nesting(*fields["nesting"])
+    fields["links"] = [Link(*link) for link in fields.get("links", ())]
+    if "device" in fields:
+        kind, capability, kernels, images = fields["device"]
+        fields["device"] = DeviceCode(kind, capability, [DeviceKernel(*x) for x in kernels], images)
     return Manifest(**fields)

@@ -41,8 +41,10 @@ def _copy(name: str, source: Buffer, target: Buffer) -> Stmt:
 
 
 def _cache_for(function: Function, buffer: Buffer, scope: str) -> Buffer:
-    """The scope only names it: a buffer is as private and small as its loops allow."""
-    return Buffer(tree.fresh_name(function, f"{buffer.name}_{scope}"), buffer.shape, buffer.dtype)
+    """A buffer is as private and small as its loops allow. A "shared" one serves a GPU block."""
+    cache = Buffer(tree.fresh_name(function, f"{buffer.name}_{scope}"), buffer.shape, buffer.dtype)
+    cache.is_cooperative = scope.startswith("shared")
+    return cache
 
 
 def cache_read(function: Function, name: str, position: int | str, scope: str) -> Result:

@@ -46,7 +46,7 @@ def compute_at(function: Function, name: str, loop_name: str) -> Result:
     for producer in tree.producers(function, placed):
         is_apart = producer.stage not in (placed.stage, path[0])
         need(is_apart, f"its producer {producer.block.name} has been placed; move consumers first")
-    reads = [(at, user.inside(loop)) for user in users for at in user.accesses(block.buffer)]
+    reads = [(at, x.sharing(block.buffer, loop)) for x in users for at in x.accesses(block.buffer)]
     ranges = [
         covering_range([(at[axis], inner) for at, inner in reads], size)
         for axis, size in enumerate(block.buffer.shape)

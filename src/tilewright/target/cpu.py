@@ -1,13 +1,12 @@
-"""The table of instruction sets, and the target strings that name them."""
+"""The table of instruction sets, and how options choose among them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.errors import Error
 from tilewright.runtime import system
 from tilewright.target.cores import Core, core_named, host_cpu
-
-PRECISIONS = ("float32", "fast")
 
 
 @dataclass(frozen=True)
@@ -92,40 +91,9 @@ INSTRUCTION_SETS = {
 }
 
 
-@dataclass(frozen=True)
-class Target:
-    """Work is cut to suit `threads`, but the code runs on any number."""
-
-    isa: InstructionSet
-    threads: int
-    l2_bytes: int
-    core: Core
-    precision: str
-
-    def lanes(self, itemsize: int = 4) -> int:
-        return self.isa.vector_bytes // itemsize
-
-
-def parse_target(
-    text: str = "cpu", threads: int | None = None, precision: str = "float32"
-) -> Target:
-    """Takes "cpu", the name of an instruction set, or an "llvm -mcpu=..." string."""
-    if precision not in PRECISIONS:
-        raise Error(f"precision must be {' or '.join(map(repr, PRECISIONS))}, not {precision!r}")
-    kind, *flags = str(text).split() or [""]
-    options = {flag.lstrip("-").partition("=")[0]: flag.partition("=")[2] for flag in flags}
-    if kind not in ("cpu", "llvm", *INSTRUCTION_SETS):
-        raise Error(f"unknown target {text!r}; use cpu, llvm or one of {list(INSTRUCTION_SETS)}")
-    if unknown := options.keys() - {"mcpu", "mtriple", "num-cores"}:
-        raise Error(
-            f"target {text!r}: -{min(unknown)} is not one of -mcpu, -mtriple and -num-cores"
-        )
-    if threads is None and "num-cores" in options:
-        if not options["num-cores"].isdecimal():
-            raise Error(f"target {text!r}: -num-cores needs a whole number")
-        threads = int(options["num-cores"])
-    isa = INSTRUCTION_SETS.get(kind) or _choose(text, options.get("mtriple"), options.get("mcpu"))
-    l2_bytes = system.l2_cache_bytes() if isa.runs_here else None
+def parse_processor(kind: str, options: Mapping[str, str]) -> tuple[InstructionSet, Core]:
+    """`kind` is the name of an instruction set, unless -mtriple and -mcpu are to choose one."""
+    isa = INSTRUCTION_SETS.get(kind) or _choose(options.get("mtriple"), options.get("mcpu"))
     cpu: str | None = options.get("mcpu", "native")
     extension, cores = _DOT_PRODUCTS.get(isa.name, ("", ""))
     if cpu == "native":
@@ -133,14 +101,17 @@ def parse_target(
         has_dots = kind not in INSTRUCTION_SETS and extension in system.cpu_features()
     else:
         has_dots = bool(re.fullmatch(cores, cpu or ""))
-    isa = replace(isa, dot_products=extension) if has_dots else isa
-    core = core_named(cpu, isa.name)
-    return Target(isa, system.thread_count(threads), l2_bytes or isa.typical_l2, core, precision)
+    return replace(isa, dot_products=extension) if has_dots else isa, core_named(cpu, isa.name)
 
 
-def _choose(text: str, triple: str | None, cpu: str | None) -> InstructionSet:
+def plainest(isa: InstructionSet) -> InstructionSet:
+    """The one that every processor of its architecture runs."""
+    return [other for other in INSTRUCTION_SETS.values() if other.machine == isa.machine][-1]
+
+
+def _choose(triple: str | None, cpu: str | None) -> InstructionSet:
     if triple and "linux" not in triple:
-        raise Error(f"target {text!r}: only Linux is supported")
+        raise Error("only Linux is supported")
     machine = triple.partition("-")[0].replace("arm64", "aarch64") if triple else system.machine()
     for isa in INSTRUCTION_SETS.values():
         if cpu not in (None, "native") and cpu in isa.cpu_names and triple is None:
@@ -150,4 +121,4 @@ def _choose(text: str, triple: str | None, cpu: str | None) -> InstructionSet:
         is_default = cpu in (None, "native") and (isa.runs_here or isa.name == "sse4")
         if is_default or machine == "aarch64" or cpu in (isa.llvm_cpu, *isa.cpu_names):
             return isa
-    raise Error(f"target {text!r}: no instruction set among {list(INSTRUCTION_SETS)} matches it")
+    raise Error(f"no instruction set among {list(INSTRUCTION_SETS)} matches it")

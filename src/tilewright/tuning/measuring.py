@@ -1,9 +1,8 @@
-"""Builds one kernel on its own, and times it beside a rival as it would run in a model."""
+"""Builds one kernel on its own, and times it beside a rival."""
 
 import functools
 import statistics
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,14 +10,12 @@ import numpy as np
 from tilewright import arith, pipeline
 from tilewright.bench.timing import relative_error
 from tilewright.bench.tolerance import FAST_TOLERANCE
-from tilewright.graph import build
 from tilewright.graph.dataflow import Graph, credit
 from tilewright.graph.ir import Constant, Node, Var
 from tilewright.graph.kernel import opaque_calls
 from tilewright.loop import primitives
 from tilewright.loop.expr import Buffer
 from tilewright.ops.operator import TensorType
-from tilewright.ops.reduction import reduce
 from tilewright.runtime import system
 from tilewright.runtime.context import Array
 from tilewright.runtime.model import Model
@@ -26,7 +23,6 @@ from tilewright.target import Target
 from tilewright.tuning.tasks import Point, Task
 
 _TOLERANCE = 2e-5
-_ROW_BYTES, _MOST_EVICTED_BYTES = 1 << 14, 1 << 26
 # The fewest pairs of runs and the seconds to spend: on every candidate, and on one that looks good.
 _GLANCE, _SECOND_LOOK = (3, 0.015), (9, 0.06)
 PROMISING = 0.98
@@ -45,35 +41,24 @@ class Result:
 
 
 class Built:
-    def __init__(self, model: Model, tensors: list[Array], trace: str) -> None:
-        self.trace, self._tensors, self._context = trace, tensors, model.context_for(tensors)
-        self._weights = model.program.weights
-        self._twin = system.allocate(self._weights.nbytes)
-        self._twin[:] = self._weights
+    """One schedule of a task, on arrays that it shares with the others."""
 
-    def rehearse(self) -> None:
-        """Warms all but the weights, as the layers before it do in a model."""
-        self._context.use_weights(self._twin)
-        self.run()
-        self._context.use_weights(self._weights)
+    trace: str
 
     def run(self) -> None:
-        self._context.run(self._tensors)
+        raise NotImplementedError
+
+    def seconds(self) -> float:
+        raise NotImplementedError
 
 
 class Bench:
-    """`other_bytes` are the weights that a model reads between two runs of one of its kernels."""
-
-    def __init__(self, target: Target, threads: int, other_bytes: int) -> None:
+    def __init__(self, target: Target, threads: int) -> None:
         self._target, self._threads = target, threads
-        rows = Var("rows", TensorType((arith.Symbol("count"), _ROW_BYTES // 4), "int32"))
-        peaks = build.call(reduce, rows, axes=(1,), combiner="max")
-        self._reader = self.model(Graph((rows,), {"peaks": peaks}))
-        others = system.allocate(min(other_bytes, _MOST_EVICTED_BYTES) + _ROW_BYTES)
-        others[:] = 1
-        self._evict = self._reading(others)
-        self._reading(system.allocate(1 << 24))()  # starts the threads
         self._stage = functools.lru_cache(maxsize=4)(functools.partial(_Stage, self))
+
+    def ready(self, model: Model, tensors: list[Array], trace: str) -> Built:
+        raise NotImplementedError
 
     def build(self, task: Task, point: Point) -> Built:
         return self._stage(task).built(point)
@@ -86,10 +71,10 @@ class Bench:
 
     def measure(self, task: Task, built: Built, rival: Built) -> Result:
         stage = self._stage(task)
-        seconds, ratio = self._race(stage, built, rival, *_GLANCE)
+        seconds, ratio = self._race(built, rival, *_GLANCE)
         if ratio < 1:
             # Only fresh timings count, or luck would pick the winners.
-            seconds, ratio = self._race(stage, built, rival, *_SECOND_LOOK)
+            seconds, ratio = self._race(built, rival, *_SECOND_LOOK)
         allowed = FAST_TOLERANCE if self._target.precision == "fast" else _TOLERANCE
         if (
             ratio < 1
@@ -98,41 +83,21 @@ class Bench:
             return Result(built.trace, failure=f"its result is off by {error:.1e}")
         return Result(built.trace, float(seconds), float(ratio))
 
-    def _race(
-        self, stage: "_Stage", built: Built, rival: Built, pairs: int, seconds: float
-    ) -> tuple[float, float]:
+    def _race(self, built: Built, rival: Built, pairs: int, seconds: float) -> tuple[float, float]:
         times: list[list[float]] = []
         deadline = time.perf_counter() + seconds
         while len(times) < pairs or time.perf_counter() < deadline:
             order = 1 if len(times) % 2 else -1
-            times.append([self._time(stage, x) for x in [built, rival][::order]][::order])
+            times.append([x.seconds() for x in [built, rival][::order]][::order])
             if len(times) == 1 and times[0][0] > _HOPELESS * times[0][1]:
                 break
         ours, usual = np.quantile(times, 0.25, axis=0)
         # A gain must show both between neighbouring runs, and when the machine is at its quietest.
         return ours, max(ours / usual, statistics.median(first / second for first, second in times))
 
-    def _time(self, stage: "_Stage", built: Built) -> float:
-        if stage.function.constants:
-            self._evict()
-        built.rehearse()
-        start = time.perf_counter()
-        built.run()
-        return time.perf_counter() - start
-
     def model(self, graph: Graph) -> Model:
         credit(graph.outputs.values(), "tuning")
         return Model(pipeline.build(graph, self._target), self._threads)
-
-    def _reading(self, array: Array) -> Callable[[], None]:
-        """A call in which the threads share out a read of the array."""
-        count = array.nbytes // _ROW_BYTES
-        rows = (
-            array.view(np.uint8)[: count * _ROW_BYTES]
-            .view(np.int32)
-            .reshape(count, _ROW_BYTES // 4)
-        )
-        return self._reader.bind([rows, np.empty((count, 1), np.int32)])
 
 
 class _Stage:
@@ -167,7 +132,7 @@ class _Stage:
         results = opaque_calls(function.name, function, self._args, types)
         graph = Graph(tuple(self._inputs), {str(k): node for k, node in enumerate(results)})
         tensors = [*self._inputs.values(), *self._outputs]
-        return Built(self._bench.model(graph), tensors, trace.to_json())
+        return self._bench.ready(self._bench.model(graph), tensors, trace.to_json())
 
     def answer(self, built: Built) -> list[Array]:
         for array in self._outputs:

@@ -18,9 +18,8 @@ from tilewright.runtime.model import Model
 from tilewright.runtime.program import Program
 from tilewright.target import Target, parse_target
 from tilewright.tuning.judging import Verdict, judge
-from tilewright.tuning.search import Effort, Search
-from tilewright.tuning.tasks import extract_tasks
-from tilewright.tuning.workers import LocalWorkers
+from tilewright.tuning.search import Effort, Search, executor_for
+from tilewright.tuning.tasks import extract_tasks, require_host
 
 _COMPARING_SHARE, _MOST_COMPARING_SECONDS = 0.1, 8
 
@@ -104,13 +103,14 @@ def tune_graph(
     on_trial: Callable[[Search], None] | None = None,
 ) -> tuple[Search, Verdict]:
     """Work is cut for the target's threads, and measured on `threads`."""
+    require_host(target)
     graph, start = optimize(source), time.monotonic()
     tasks, program = extract_tasks(graph, target)
     comparing = min(_COMPARING_SHARE * (effort.deadline - start), _MOST_COMPARING_SECONDS)
     # Judging builds the model up to twice more, with most kernels in the cache.
     reserved = comparing + 1.8 * (time.monotonic() - start)
     searcher = Search(tasks, database, effort.search, effort.seed)
-    with LocalWorkers(tasks, threads, program.weights.nbytes) as workers:
+    with executor_for(target, tasks, threads, program.weights.nbytes) as workers:
         searcher.run(workers, effort.deadline - reserved, effort.trials_each, on_trial)
     best = {task.key: x.best for task, x in searcher.histories.items() if x.best}
     traces = {key: trial.trace for key, trial in best.items() if trial.trace}

@@ -10,8 +10,10 @@ from dataclasses import dataclass, field, replace
 from tilewright.database import Database, Trial
 from tilewright.errors import Error
 from tilewright.program.records import target_key
+from tilewright.target import Target
 from tilewright.tuning.learned import Corrector
 from tilewright.tuning.measuring import PROMISING
+from tilewright.tuning.on_device import DeviceTrials
 from tilewright.tuning.tasks import Point, Task, require_host
 from tilewright.tuning.workers import Executor, Job, LocalWorkers
 
@@ -175,6 +177,14 @@ class Search:
         return [ranked[0][1], *(point for _, point in ranked[:_PARENTS]), *filter(None, borrowed)]
 
 
+def executor_for(
+    target: Target, tasks: Sequence[Task], threads: int, other_bytes: int
+) -> LocalWorkers | DeviceTrials:
+    return (
+        DeviceTrials(target, threads) if target.gpu else LocalWorkers(tasks, threads, other_bytes)
+    )
+
+
 def search_alone(
     task: Task,
     threads: int,
@@ -185,7 +195,7 @@ def search_alone(
     """For a kernel that is not part of a model."""
     require_host(task.target)
     search = Search([task], database, effort.search, effort.seed)
-    with LocalWorkers([task], threads, 0) as workers:
+    with executor_for(task.target, [task], threads, 0) as workers:
         search.run(workers, effort.deadline, effort.trials_each if task.knobs else 0, on_trial)
     return search
 

@@ -10,15 +10,19 @@ from typing import Any
 from tilewright import pipeline
 from tilewright.errors import Error
 from tilewright.graph.dataflow import Graph
-from tilewright.kernels.cpu.default import draft, finish
-from tilewright.kernels.cpu.lines import Layer, with_chains
+from tilewright.kernels.cpu.lines import with_chains
+from tilewright.kernels.default import draft, finish
+from tilewright.kernels.layers import Layer
 from tilewright.loop.stmt import Function
 from tilewright.program.records import workload_key
 from tilewright.progress import untracked
 from tilewright.runtime.program import Program
 from tilewright.schedule import Trace
+from tilewright.schedule.template import Site
 from tilewright.target import Target
-from tilewright.tuning.layers import Decisions, space_of
+from tilewright.tuning.cpu_layers import cpu_space
+from tilewright.tuning.gpu_layers import gpu_space
+from tilewright.tuning.spaces import Decisions
 
 _CHAIN = "chain"
 
@@ -45,7 +49,11 @@ class Task:
         self.key = workload_key(function)
         self.name = f"{function.name} {list(function.outputs[0].shape)}"
         self._draft, layers = draft(function, target)
-        self.spaces = [space_of(layer, self._draft, target) for layer in layers]
+        space_of = gpu_space if target.gpu else cpu_space
+        self.spaces = [
+            space_of(x, Site(self._draft.function, list(map(self._draft.block, x.blocks))), target)
+            for x in layers
+        ]
         self.knobs: dict[str, list[Any]] = {
             f"{number}.{name}": values
             for number, space in enumerate(self.spaces)
@@ -99,13 +107,17 @@ class Task:
 
 
 def require_host(target: Target) -> None:
-    if not target.isa.runs_here:
+    if target.engine:
+        raise Error(
+            f"{target.engine} chooses its own kernels; tune for {target.device.kind} instead"
+        )
+    target.device.require()
+    if not (target.gpu or target.isa.runs_here):
         raise Error(f"tuning measures on this machine, which cannot run {target.isa.name} code")
 
 
 def extract_tasks(graph: Graph, target: Target) -> tuple[list[Task], Program]:
     """The tasks of an optimised graph, and its program with default schedules."""
-    require_host(target)
     uses: Counter[Function] = Counter()
     program = pipeline.build(graph, target, untracked, lambda function: uses.update([function]))
     tasks: dict[str, Task] = {}

@@ -27,9 +27,11 @@ from tilewright.loop import language, stmt
 from tilewright.ops.operator import TensorType
 from tilewright.runtime import ndarray
 from tilewright.runtime import params as blob
+from tilewright.runtime.devices import CPU, Device
+from tilewright.runtime.engines.tensorrt import TensorRt
 from tilewright.runtime.files import replacing
-from tilewright.runtime.ndarray import CPU, Device, NDArray
-from tilewright.tvm.targets import compiler_target
+from tilewright.runtime.ndarray import NDArray
+from tilewright.tvm.targets import compiler_target, compiler_targets
 
 
 def var(
@@ -84,7 +86,7 @@ def build(
 ) -> library.Factory:
     if executor not in (None, Choice("graph")) or runtime not in (None, Choice("cpp")):
         raise Error('only Executor("graph") and Runtime("cpp") exist')
-    built = library.build_graph(ir_mod, compiler_target(target), params, mod_name)
+    built = library.build_graph(ir_mod, compiler_targets(target), params, mod_name)
     return library.Factory(built, ir_mod, target)
 
 
@@ -104,7 +106,7 @@ def create_executor(
     module = None if mod is None else IRModule(as_module(mod).functions)
     if module is not None and params:
         module["main"] = prepare.bind_params_by_name(module["main"], params)
-    return evaluate.Executor(kind, module, compiler_target(target))
+    return evaluate.Executor(kind, module, compiler_targets(target))
 
 
 def compile_for_vm(
@@ -302,7 +304,10 @@ class TempDirectory:
         self.remove()
 
 
-def get_global_func(name: str, allow_missing: bool = False) -> None:
-    """Programs ask it whether an optional back end was built in. None of TVM's is."""
+def get_global_func(name: str, allow_missing: bool = False) -> Any:
+    """Programs ask it whether an optional back end can be used. What it gives builds for that."""
+    if name == "relax.ext.tensorrt" and TensorRt.can_run():
+        return functools.partial(build, target="tensorrt")
     if not allow_missing:
-        raise Error(f"Tilewright has no global function {name!r}")
+        raise Error(f"Tilewright has no global function {name!r} on this machine")
+    return None

@@ -132,7 +132,11 @@ def read_tools(config: Any) -> list[Tool]:
     _require_among(config["model_type"], engines, "config['model_type']")
     for stage in RUN_STAGES:
         kind = config.get(stage, {}).get("run_type", MSCFramework.TVM)
-        _require_among(kind, (*engines, MSCFramework.MSC), f"config[{stage!r}]['run_type']")
+        _require_among(
+            kind,
+            (*engines, MSCFramework.MSC, MSCFramework.TENSORRT),
+            f"config[{stage!r}]['run_type']",
+        )
     if not all(isinstance(x, list | tuple) and len(x) == 3 for x in config["inputs"]):
         raise Error("each of config['inputs'] must be [name, shape, dtype]")
     tools: list[Tool] = []

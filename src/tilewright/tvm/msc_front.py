@@ -31,8 +31,8 @@ from tilewright.loop.evaluate import Array
 from tilewright.runtime.files import replacing
 from tilewright.runtime.model import Model
 from tilewright.target import parse_target
-from tilewright.tvm.msc_config import MSCFramework, MSCStage, Tool, ToolType, read_tools
-from tilewright.tvm.msc_info import model_info
+from tilewright.tvm.msc_config import RUN_STAGES, MSCFramework, MSCStage, Tool, ToolType, read_tools
+from tilewright.tvm.msc_info import model_info, partitioned_info
 from tilewright.tvm.msc_workspace import MSCDirectory
 
 _CHANNEL_MULTIPLE, _RANDOM_BATCHES, _TRACKED_LIMIT = 8, 5, 1e-2
@@ -101,7 +101,20 @@ class MSCManager:
         config, start = self._config, time.perf_counter()
         options = dict(config.get("compile", {}).get("run_config", {}))
         database, graph = options.pop("database", None), self._parsed()
-        target = parse_target(options.pop("target", "cpu"), **options)
+        given = options.pop("target", "cpu")
+        is_offloaded = {
+            x: config.get(x, {}).get("run_type") == MSCFramework.TENSORRT for x in RUN_STAGES
+        }
+        engine = given if str(given).startswith(MSCFramework.TENSORRT) else MSCFramework.TENSORRT
+        offloaded = parse_target(engine, **options) if any(is_offloaded.values()) else None
+        target = parse_target(engine if is_offloaded[MSCStage.COMPILE] else given, **options)
+        self._strictest = offloaded or target
+
+        def for_stage(stage: str, model: Model, graph: Graph) -> Model:
+            if offloaded and is_offloaded[stage]:
+                return Model(pipeline.build_source(graph, offloaded), target.threads)
+            return model
+
         # Tools may share a file.
         self._info, self._plan = model_info(graph), functools.cache(Plan)
         with Compression(graph, parse_target("cpu", target.threads)) as stages:
@@ -111,10 +124,13 @@ class MSCManager:
                 stages.prepare(self._data())
                 stages.baseline(None, tracker := self._tracker())
                 self._profile(MSCStage.PREPARE, lambda: self._native(0))
-                self._built(MSCStage.BASELINE, stages.model, True)
+                self._built(
+                    MSCStage.BASELINE, for_stage(MSCStage.BASELINE, stages.model, graph), True
+                )
                 if MSCStage.OPTIMIZE in config or MSCStage.COMPILE in config:
                     applied = [self._apply(x) for x in self._tools if x.kind != ToolType.TRACKER]
-                    self._built(MSCStage.OPTIMIZE, stages.optimize(None), not applied)
+                    model = for_stage(MSCStage.OPTIMIZE, stages.optimize(None), stages.result)
+                    self._built(MSCStage.OPTIMIZE, model, not applied)
                 if MSCStage.COMPILE in config:
                     self._built(MSCStage.COMPILE, stages.compile(target, database), not applied)
                 self._summarise(tracker)
@@ -164,9 +180,11 @@ class MSCManager:
         if self.model_type != MSCFramework.TORCH:
             return list(self._stages.judge.original.run(self._stages.samples[number]).values())
         torch, feed = import_optional("torch"), self._stages.samples[number]
+        from tilewright.importers.pytorch.tensors import device_of, to_array, to_tensor
+
         with torch.no_grad():
-            results = self._model(*map(torch.from_numpy, feed.values()))
-        return [x.numpy() for x in torch.utils._pytree.tree_leaves(results)]
+            results = self._model(*(to_tensor(x).to(device_of(self._model)) for x in feed.values()))
+        return [to_array(x) for x in torch.utils._pytree.tree_leaves(results)]
 
     def _tracker(self) -> Tracker | None:
         tool = next((x for x in self._tools if x.kind == ToolType.TRACKER), None)
@@ -197,29 +215,35 @@ class MSCManager:
         elif tool.kind == ToolType.QUANTIZER:
             is_kl = any("_kl_" in name for x in tool.strategies for name in x.methods)
             quantizing = Quantizing(calibration="kl" if is_kl else "minmax", per_tensor=True)
-            step, made = "quantize", stages.quantize(quantizing, plan, tool.selects)
+            step, made = (
+                "quantize",
+                stages.quantize(quantizing.suiting(self._strictest), plan, tool.selects),
+            )
         else:
             step, made = "distill", stages.distill(tool.options.get("max_iter", 1) + 1, plan)
         self.report["info"][f"optimize.{step}"] = {"plan_num": len(made)}
         return tool
 
-    def _profile(self, stage: str, run: Callable[[], object]) -> dict[str, Any]:
+    def _profile(self, stage: str, run: Callable[[], object], place: str = "cpu") -> dict[str, Any]:
         options = self._config.get(stage, {}).get("profile", {}).get("benchmark")
         profile: dict[str, Any] = {}
         if options is not None:
             skipped, count = options.get("warm_up", 2), max(options.get("repeat", 10), 1)
             times = timeit.repeat(run, number=1, repeat=skipped + count)[skipped:]
-            profile["latency"] = f"{statistics.median(times) * 1e3:.2f} ms @ cpu"
+            profile["latency"] = f"{statistics.median(times) * 1e3:.2f} ms @ {place}"
         self.report["info"][stage] = {"profile": profile}
         return profile
 
     def _built(self, stage: str, model: Model, is_enforced: bool) -> None:
-        self._runtime, samples = Runtime(model, self._info), self._stages.samples
+        self._runtime, samples = (
+            Runtime(model, partitioned_info(self._info, model.program)),
+            self._stages.samples,
+        )
         if stage not in self._config or not model.runs_here:
             return
         feed: Feed = samples[0]
-        profile = self._profile(stage, lambda: model.run(feed))
-        self.report["info"][stage]["runtime"] = "tilewright @ cpu"
+        profile = self._profile(stage, lambda: model.run(feed), model.device.kind)
+        self.report["info"][stage]["runtime"] = f"tilewright @ {model.device.kind}"
         if (check := self._config[stage].get("profile", {}).get("check")) is None:
             return
         limits, allowed = (

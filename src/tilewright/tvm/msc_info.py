@@ -8,6 +8,7 @@ from tilewright.graph.ir import Call, Constant, Node
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, normalization, reduction, window
 from tilewright.ops.matmul import matmul
+from tilewright.runtime.program import Program
 
 _WINDOWED = {window.conv: "conv", window.max_pool: "max_pool", window.average_pool: "avg_pool"}
 _RENAMED = {movement.transpose: "permute_dims", movement.concatenate: "concat"}
@@ -81,3 +82,15 @@ def model_info(graph: Graph) -> dict[str, Any]:
         "outputs": [described(*pair) for pair in graph.results.items()],
         "nodes": _counts(graph),
     }
+
+
+def partitioned_info(info: dict[str, Any], program: Program) -> dict[str, Any]:
+    """Each part that an engine runs is one node, and so is each kernel between those."""
+    names = ["input"] * len(info["inputs"])
+    for part in program.parts:
+        engine, steps = part.manifest.engine, part.manifest.steps
+        names += [f"msc_{engine['name']}"] if engine else [x.kernel.split()[0] for x in steps]
+    if not any(part.manifest.engine for part in program.parts):
+        return info
+    outputs = [output | {"layout": ""} for output in info["outputs"]]
+    return info | {"outputs": outputs, "nodes": {"total": len(names), **Counter(names)}}

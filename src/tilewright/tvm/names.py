@@ -14,8 +14,9 @@ from tilewright.graph.scope_builder import ScopeBuilder
 from tilewright.graph.text import parser
 from tilewright.loop import language, primitives, stmt
 from tilewright.ops.operator import Kind, TensorType
-from tilewright.runtime import ndarray, params
+from tilewright.runtime import devices, ndarray, params
 from tilewright.schedule import ScheduleError, Trace
+from tilewright.target.targets import TAGS
 from tilewright.tvm import (
     autotvm_front,
     front,
@@ -42,9 +43,9 @@ def _operators(prefix: str) -> Names:
 
 
 _DEVICES: Names = {
-    name: partial(ndarray.device, name) for name in (*ndarray.DEVICE_TYPES, "gpu", "cl")
+    name: partial(devices.device, name) for name in (*devices.DEVICE_TYPES, "gpu", "cl")
 }
-_DEVICES["device"] = ndarray.device
+_DEVICES["device"] = devices.device
 _ARRAYS = _DEVICES | _take(ndarray, "NDArray array empty from_dlpack")
 _CONTAINERS = _take(graph_module, "Map ShapeTuple String") | {"Array": list}
 _PARAMS = _take(params, "save_param_dict load_param_dict")
@@ -211,7 +212,8 @@ MODULES: dict[str, Names] = {
     "runtime": _DEVICES
     | _MODULE
     | _PARAMS
-    | _take(ndarray, "NDArray Device")
+    | _take(ndarray, "NDArray")
+    | _take(devices, "Device")
     | _take(graph_module, "ShapeTuple String")
     | _take(front, "save_param_dict_to_file load_param_dict_from_file"),
     "runtime.container": _CONTAINERS,
@@ -220,7 +222,7 @@ MODULES: dict[str, Names] = {
     "runtime.vm": _take(evaluate, "VirtualMachine"),
     "target": _take(targets, "Target make_compilation_config")
     | {"VirtualDevice": VirtualDevice}
-    | {"list_tags": targets.TAGS.copy, "cuda": partial(targets.Target, "cuda")},
+    | {"list_tags": TAGS.copy, "cuda": partial(targets.Target, "cuda")},
     "target.target": {"Target": targets.Target},
     "te": _SCALARS
     | _take(language, "placeholder compute reduce_axis create_prim_func var")

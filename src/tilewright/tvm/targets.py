@@ -14,22 +14,13 @@ from tilewright.errors import Error
 from tilewright.graph.devices import VirtualDevice
 from tilewright.graph.passes.catalog import CompilationConfig
 from tilewright.graph.passes.manager import PassContext
-from tilewright.runtime import ndarray
-
-_GPU_LIMITS = "-max_shared_memory_per_block=49152 -max_threads_per_block=1024"
-_GPU_LIMITS += " -registers_per_block=65536 -thread_warp_size=32"
-_ARCHITECTURES = {"geforce-rtx-2080": 75, "nvidia-t4": 75, "nvidia-v100": 70, "nvidia-a100": 80}
-_ARCHITECTURES |= {f"geforce-rtx-{number}": 86 for number in (3060, 3070, 3080, 3090)}
-_ARCHITECTURES |= {"geforce-rtx-4090": 89, "nvidia-h100": 90}
-TAGS = {
-    f"nvidia/{card}": f"cuda -arch=sm_{sm} {_GPU_LIMITS}" for card, sm in _ARCHITECTURES.items()
-}
-TAGS["raspberry-pi/4b-aarch64"] = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72 -num-cores=4"
-TAGS["aws/cpu/c5.9xlarge"] = "llvm -mcpu=skylake-avx512 -num-cores=18"
+from tilewright.runtime import devices
+from tilewright.target.targets import TAGS
 
 # These choose only among TVM's own schedules and flags.
 _IGNORED_OPTIONS = {"keys", "device", "model", "libs", "mattr", "mfloat-abi", "opt-level", "tag"}
 _IGNORED_OPTIONS |= {"link-params", "system-lib", "fast-math", "mabi", "jit", "cl-opt"}
+_IGNORED_OPTIONS |= {"texture_spatial_limit", "max_function_args", "l2_cache_size_bytes"}
 
 _current: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 
@@ -61,10 +52,10 @@ class Target:
         if "/" in kind:
             raise Error(f"unknown target tag {kind!r}; the tags are {list(TAGS)}")
         self.kind, self.host = TargetKind(kind), host and Target(host)
-        self._device = ndarray.CPU if kind in core.INSTRUCTION_SETS else ndarray.device(kind)
+        self._device = devices.CPU if kind in core.INSTRUCTION_SETS else devices.device(kind)
         pairs = [flag.lstrip("-").partition("=")[::2] for flag in flags]
         self.attrs = {key: int(value) if value.isdecimal() else value for key, value in pairs}
-        default_keys = "cpu" if self._device.exist else f"{kind},gpu"
+        default_keys = "cpu" if self._device.is_cpu else f"{kind},gpu"
         self.keys = str(self.attrs.get("keys", default_keys)).split(",")
 
     def __getattr__(self, name: str) -> Any:
@@ -79,8 +70,6 @@ class Target:
         return self._device.device_type
 
     def for_compiler(self) -> core.Target:
-        if not self._device.exist:
-            raise Error(f"cannot build for {self.kind.name}: Tilewright generates only CPU code")
         flags = [f"-{k}={v}" for k, v in self.attrs.items() if k not in _IGNORED_OPTIONS]
         return core.parse_target(
             " ".join(["llvm" if self.kind.name == "c" else self.kind.name, *flags])
@@ -110,14 +99,22 @@ class Target:
         return hash(self.kind)
 
 
-def compiler_target(target: Any) -> core.Target:
-    """From a target, its text, a list or dict that holds one, or None for the current one."""
+def compiler_targets(target: Any) -> list[core.Target]:
+    """From a target, its text, a list or dict of them, or None for the current one.
+
+    The default comes first. Of several it is the CPU's, unless the pass context names another.
+    """
     is_by_device = isinstance(target, Mapping) and "kind" not in target
     listed = (
         list(target.values()) if is_by_device else target if isinstance(target, list) else [target]
     )
     found = [Target(each or Target.current() or "llvm").for_compiler() for each in listed]
-    return found[0]
+    wanted = PassContext.current().config.get("relay.fallback_device_type", devices.CPU.device_type)
+    return sorted(found, key=lambda each: each.device.device_type != int(wanted))
+
+
+def compiler_target(target: Any) -> core.Target:
+    return compiler_targets(target)[0]
 
 
 def make_compilation_config(
@@ -126,4 +123,4 @@ def make_compilation_config(
     targets = [Target(each) for each in (target if isinstance(target, list) else [target])]
     wanted = int(ctxt.config.get("relay.fallback_device_type", targets[0].get_target_device_type()))
     default = next((each for each in targets if each.get_target_device_type() == wanted), None)
-    return CompilationConfig(VirtualDevice(ndarray.device(wanted), default), targets)
+    return CompilationConfig(VirtualDevice(devices.device(wanted), default), targets)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.runtime import system
-from tilewright.runtime.ndarray import Device, device
+from tilewright.runtime.devices import Device, device
 
 Decorator = Callable[[Any], Any]
 
@@ -25,7 +25,7 @@ def device_enabled(target: Any) -> bool:
 
 
 def enabled_targets() -> list[tuple[str, Device]]:
-    return [("llvm", device("llvm"))]
+    return [(name, device(name)) for name in ("llvm", "cuda", "opencl") if device_enabled(name)]
 
 
 def _skip_unless(is_met: bool, reason: str) -> Any:

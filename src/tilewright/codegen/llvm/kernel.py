@@ -1,18 +1,15 @@
 """Turns a function of the loop IR into an LLVM module, with one entry point for each stage."""
 
-from dataclasses import dataclass
-
 from tilewright import arith
 from tilewright.arith import Index, Symbol
-from tilewright.arith.expr import Atom
 from tilewright.codegen.llvm.primitives import stored_type
 from tilewright.codegen.llvm.values import ValueWriter
 from tilewright.codegen.llvm.writer import FunctionWriter, ModuleWriter, Value, integer, vector
-from tilewright.loop import expr as ex
+from tilewright.codegen.stage import Stage, operands_of
+from tilewright.errors import Error
 from tilewright.loop.cost import body_cost
 from tilewright.loop.expr import Buffer
 from tilewright.loop.lower import lower
-from tilewright.loop.rewrite import walk
 from tilewright.loop.stmt import (
     Allocate,
     Body,
@@ -22,8 +19,7 @@ from tilewright.loop.stmt import (
     Prefetch,
     Stmt,
     Store,
-    expressions,
-    statements,
+    buffers_written,
 )
 from tilewright.target import InstructionSet
 
@@ -38,24 +34,11 @@ _DOT_FEATURES = {
 }
 
 
-@dataclass(frozen=True)
-class Stage:
-    """`entry(operands, begin, end, scratch, fault)` runs some of `tasks`, at least `grain` at once.
-
-    Its operands are the number of its step, then `buffers`, then `sizes`.
-    """
-
-    entry: str
-    buffers: tuple[Buffer, ...]
-    sizes: tuple[Symbol, ...]
-    tasks: Index
-    grain: int
-    scratch_bytes: Index
-    features: tuple[str, ...]  # that it needs beyond its instruction set
-
-
 def write_kernel(function: Function, isa: InstructionSet) -> tuple[str, list[Stage]]:
-    """The text holds no name from the model, so equal kernels have equal text."""
+    """The text holds no name from the model, so equal kernels have equal text.
+
+    A stage is `entry(operands, begin, end, scratch, fault)`, which runs some of its tasks.
+    """
     module, stages = ModuleWriter(), []
     for number, stmt in enumerate(lower(function).body):
         entry = f"stage{number}"
@@ -65,35 +48,17 @@ def write_kernel(function: Function, isa: InstructionSet) -> tuple[str, list[Sta
     return module.text(_DOT_FEATURES[isa.dot_products] if uses_dots else ""), stages
 
 
-def _operands(body: Body) -> tuple[list[Buffer], list[Symbol]]:
-    nodes = walk(*expressions(body))
-    buffers = [node.buffer for node in nodes if isinstance(node, ex.Load)]
-    atoms: set[Atom] = {leaf for node in nodes for leaf in node.leaves}
-    indices: list[Index] = []
-    for stmt in statements(body):
-        if isinstance(stmt, Store | Prefetch | Allocate):
-            buffers.append(stmt.buffer)
-        if isinstance(stmt, Store):
-            indices += stmt.indices
-        elif isinstance(stmt, For | Prefetch):
-            indices.append(stmt.var.extent if isinstance(stmt, For) else stmt.offset)
-    buffers = list(dict.fromkeys(buffers))
-    indices += [size for buffer in buffers for size in buffer.shape + buffer.outer_shape]
-    sizes = arith.symbols(atoms.union(*map(arith.leaves, indices)))
-    return [buffer for buffer in buffers if buffer.scope == "global"], sizes
-
-
 class _StageWriter:
     def __init__(self, w: FunctionWriter, isa: InstructionSet, stmt: Stmt) -> None:
         self.w, self.stmt = w, stmt
-        written = {s.buffer for s in statements((stmt,)) if isinstance(s, Store)}
+        written = buffers_written((stmt,))
         self.values = ValueWriter(w, isa, written)
         self.scratch_bytes: Index = 0
 
     def write(self, entry: str) -> Stage:
         w, values, stmt = self.w, self.values, self.stmt
         operands, begin, end, _, fault = w.parameters
-        buffers, sizes = _operands((stmt,))
+        buffers, sizes = operands_of((stmt,))
         values.fault = fault, w.in_place(f"load i64, {operands}", "i64")
         named: list[Buffer | Symbol] = [*buffers, *sizes]
         for position, operand in enumerate(named, 1):
@@ -139,6 +104,8 @@ class _StageWriter:
                     to_read, second_level, data = (integer(flag, "i32") for flag in (0, 2, 1))
                     address = values.address(stmt.buffer, stmt.offset)
                     w.call("llvm.prefetch.p0", address, to_read, second_level, data)
+                case _:
+                    raise Error("the schedule has a template for GPUs, and the target is a CPU")
 
     def _allocate(self, buffer: Buffer) -> Value:
         if buffer.scope == "register":

@@ -15,7 +15,7 @@ from tilewright.graph.ir import Call, Constant, Node, Var
 from tilewright.graph.types import Type, tensor_types
 from tilewright.graph.walk import all_nodes
 from tilewright.ops.operator import Attributes, Kind, Shape, Signature, Size, TensorType
-from tilewright.runtime.ndarray import Device
+from tilewright.runtime.devices import Device
 
 # From the first operand's type and the attributes to the shapes of the operands after it.
 ShapeRule = Callable[[TensorType, ir.Attrs], Sequence[Shape] | None]

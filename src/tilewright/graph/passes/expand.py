@@ -6,19 +6,22 @@ from collections.abc import Sequence
 from tilewright.errors import Error
 from tilewright.graph import build, ir
 from tilewright.graph.dataflow import Graph, credit
-from tilewright.graph.evaluator import Evaluator
+from tilewright.graph.devices import VirtualDevice, as_virtual_device, is_texture_scope
+from tilewright.graph.evaluator import Closure, Evaluator, Steps
 from tilewright.graph.ir import Call, Constant, Node, Var
 from tilewright.graph.kernel import call_sealed, is_number, kernel_function, outside_inputs
 from tilewright.graph.module import IRModule
 from tilewright.graph.passes.optimize import optimize
 from tilewright.graph.passes.outline import RESHAPE_ONLY
 from tilewright.graph.passes.outputs import with_own_outputs
+from tilewright.graph.textures import in_buffer, with_textures
 from tilewright.graph.types import FuncType, tensor_types
 from tilewright.graph.walk import all_nodes
 from tilewright.loop import primitives, stmt
 from tilewright.loop.expr import Expr
 from tilewright.ops import elementwise
 from tilewright.schedule import Schedule, Trace
+from tilewright.traversal import post_order
 
 # The attribute of a primitive function that holds a user's trace, as JSON.
 SCHEDULE = "Schedule"
@@ -35,10 +38,13 @@ class Expander(Evaluator):
         super().__init__(module)
         self.keeps_primitives = keeps_primitives
         self.requirements: dict[Expr, str] = {}
+        # Of the calls in functions that say where they run.
+        self.places: dict[Call, VirtualDevice] = {}
+        self.has_textures = False
 
     def graph(self, function: ir.Function, args: Sequence[Node]) -> Graph:
         """Its inputs are the variables among `args`."""
-        results = ir.leaves_of(self.run(function, args))
+        results = list(map(in_buffer, ir.leaves_of(self.run(function, args))))
         given = [leaf for arg in args for leaf in ir.leaves_of(arg)]
         if any(isinstance(node.checked_type, FuncType) for node in (*given, *results)):
             raise Error("a compiled function can neither take nor return a function")
@@ -55,13 +61,34 @@ class Expander(Evaluator):
             for condition, message in call.requirements:
                 self.requirements.setdefault(condition, f"{source}: {message}")
 
+    def _call(self, callee: Closure, args: list[Node]) -> Steps:
+        result = yield from super()._call(callee, args)
+        if place := callee.function.virtual_device_:
+            given = {leaf for arg in args for leaf in ir.leaves_of(arg)}
+
+            def unplaced(nodes: Sequence[Node]) -> list[Call]:
+                return [
+                    x
+                    for x in nodes
+                    if isinstance(x, Call) and x not in given and x not in self.places
+                ]
+
+            new = post_order(unplaced(ir.leaves_of(result)), lambda call: unplaced(call.args))
+            self.places |= dict.fromkeys(new, as_virtual_device(place))
+        return result
+
+    def _in_buffers(self, values: list[Node]) -> list[Node]:
+        if not self.has_textures:
+            return values
+        return [ir.from_leaves(x.checked_type, map(in_buffer, ir.leaves_of(x))) for x in values]
+
     def on_operator(self, call: Call, args: list[Node]) -> Node:
-        result: Node = call.op.expand(args, call.attributes)
+        result: Node = call.op.expand(self._in_buffers(args), call.attributes)
         self._credit(ir.leaves_of(result), call.op.name)
         return result
 
     def on_branches(self, condition: Node, if_true: Node, if_false: Node) -> Node:
-        pairs = zip(ir.leaves_of(if_true), ir.leaves_of(if_false), strict=True)
+        pairs = zip(*map(ir.leaves_of, self._in_buffers([if_true, if_false])), strict=True)
         chosen = [build.call(elementwise.where, condition, *pair) for pair in pairs]
         self._credit(chosen, "If")
         return ir.from_leaves(if_true.checked_type, iter(chosen))
@@ -69,6 +96,8 @@ class Expander(Evaluator):
     def on_primitive(self, function: ir.Function, args: list[Node]) -> Node:
         inner = Expander(self._module, keeps_primitives=False)
         inner.requirements = self.requirements
+        if function.attrs.get(RESHAPE_ONLY) or SCHEDULE in function.attrs:
+            args = self._in_buffers(args)
         if function.attrs.get(RESHAPE_ONLY):
             return inner.run(function, args)
         given = [leaf for arg in args for leaf in ir.leaves_of(arg)]
@@ -93,6 +122,8 @@ class Expander(Evaluator):
                 kernel_name(function), calls, inputs, list(graph.outputs.values())
             )
             given = [outer.get(node, node) for node in inputs]
+            if self.has_textures:
+                kernel = with_textures(kernel, given, is_texture_scope(function.virtual_device_))
         results = call_sealed(kernel, given)
         self._credit(results, kernel.name)
         return ir.from_leaves(function.body.checked_type, iter(results))
@@ -122,6 +153,10 @@ def task_function(
 
 
 def expand(module: IRModule) -> Graph:
+    return expand_placed(module, has_textures=False)[0]
+
+
+def expand_placed(module: IRModule, has_textures: bool) -> tuple[Graph, dict[Call, VirtualDevice]]:
     """A parameter that is a tuple becomes one input for each tensor. Names are made unique."""
     main: ir.Function = module["main"]
     leaves, taken = [], set()
@@ -132,4 +167,6 @@ def expand(module: IRModule) -> Graph:
             taken.add(leaves[-1].name)
         if isinstance(param.checked_type, FuncType):
             raise Error(f"%{param.name} is a function, which a compiled function cannot take")
-    return Expander(module).graph(main, _arguments(main, leaves))
+    expander = Expander(module)
+    expander.has_textures = has_textures
+    return expander.graph(main, _arguments(main, leaves)), expander.places

@@ -8,7 +8,7 @@ from tilewright.errors import Error
 from tilewright.graph.devices import VirtualDevice
 from tilewright.graph.ir import Constant
 from tilewright.runtime import params
-from tilewright.runtime.ndarray import Device
+from tilewright.runtime.devices import Device
 
 CONSTANTS, DEVICES = "relay.Constant", "VirtualDevice"
 

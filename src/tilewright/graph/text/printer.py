@@ -18,7 +18,7 @@ from tilewright.graph.text import metadata
 from tilewright.graph.types import FuncType, TupleType, Type
 from tilewright.graph.walk import all_nodes, free_vars
 from tilewright.ops.operator import Operator
-from tilewright.runtime.ndarray import Device
+from tilewright.runtime.devices import Device
 from tilewright.traversal import post_order
 
 VERSION = "0.0.5"

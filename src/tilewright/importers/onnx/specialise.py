@@ -15,7 +15,7 @@ from tilewright.importers.onnx.inputs import declare_inputs
 from tilewright.importers.onnx.model import Importer
 from tilewright.importers.onnx.structures import Absent, TensorSequence, item_name
 from tilewright.loop.evaluate import Array
-from tilewright.runtime.model import as_array
+from tilewright.runtime.ndarray import as_array
 
 # For each value, the name of its tensor, those of a sequence's, or None for an empty optional.
 Layout = dict[str, str | list[str] | None]

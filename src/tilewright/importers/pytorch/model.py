@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from tilewright.graph.dataflow import Graph
 from tilewright.importers.onnx.inputs import Pins
 from tilewright.importers.pytorch import graphs
 from tilewright.importers.pytorch.program import import_program
-from tilewright.importers.pytorch.tensors import to_tensor
+from tilewright.importers.pytorch.tensors import device_of, to_tensor
 from tilewright.runtime.nesting import Nesting
 
 
@@ -72,7 +73,9 @@ def _export(module: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sh
         raise Error("a torch module needs examples to be traced with: example_inputs=(x, ...)")
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
     with _explained("torch.export cannot trace the module"), torch.no_grad():
-        args, kwargs = pytree.tree_map(_own_tensor, (args, dict(kwargs or {})))
+        args, kwargs = pytree.tree_map(
+            partial(_own_tensor, device_of(module)), (args, dict(kwargs or {}))
+        )
         if isinstance(module, torch.jit.ScriptModule):
             # torch.export refuses TorchScript, but takes a recording of the operators that it runs.
             with torch.jit.optimized_execution(False):
@@ -84,10 +87,10 @@ def _export(module: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sh
         return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
-def _own_tensor(example: Any) -> Any:
+def _own_tensor(device: Any, example: Any) -> Any:
     """Torch would take two examples that are one tensor to be one input for ever."""
     if isinstance(example, np.ndarray):
-        return to_tensor(example.copy())
+        return to_tensor(example.copy()).to(device)
     return example.detach().clone() if isinstance(example, torch.Tensor) else example
 
 

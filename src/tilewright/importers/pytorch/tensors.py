@@ -24,6 +24,10 @@ def dtype_of(value: Any) -> str:
     return primitives.supported(str(value.dtype).removeprefix("torch."))
 
 
+def device_of(module: Any) -> Any:
+    return next((weight.device for weight in module.parameters()), "cpu")
+
+
 def to_array(tensor: Any) -> Array:
     if tensor.is_meta or tensor.layout != torch.strided:
         raise Error("a tensor is sparse, or on the meta device; give dense tensors with values")

@@ -18,7 +18,7 @@ from functools import partial
 
 from tilewright import arith
 from tilewright.arith import Index, Opaque
-from tilewright.kernels.cpu.access import is_contiguous
+from tilewright.kernels.access import is_contiguous
 from tilewright.kernels.cpu.tile import LINE_BYTES, RegisterTile, piece, row_tiles
 from tilewright.kernels.cpu.transposing import copy_matrix, is_real
 from tilewright.loop import expr as ex

@@ -17,23 +17,15 @@ from typing import Any
 
 from tilewright import arith
 from tilewright.arith import Index
+from tilewright.kernels.layers import data_of
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr, Load
 from tilewright.loop.rewrite import rewrite
 from tilewright.loop.stmt import Block
-from tilewright.ops.matmul import MatrixProduct
 from tilewright.ops.window import Convolution, Pooling, Slide, is_pointwise
 from tilewright.schedule.template import Hooks, Site, template, write_template
 from tilewright.schedule.tree import need
-
-
-def data_of(anchor: Block) -> Buffer | None:
-    """What a layer that a chain can hold takes from the layer before."""
-    tag = anchor.tag
-    if isinstance(tag, MatrixProduct):
-        return tag.left if len(tag.right.shape) == 2 else None
-    return tag.data if isinstance(tag, Convolution | Pooling) and len(tag.window) == 2 else None
 
 
 def downward(anchor: Block) -> Slide | None:

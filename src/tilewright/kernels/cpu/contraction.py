@@ -18,13 +18,13 @@ from tilewright.arith import Index
 from tilewright.kernels.cpu.packing import pack
 from tilewright.kernels.cpu.product import LeftReader, Product, Taps, product_of
 from tilewright.kernels.cpu.tile import (
-    TILED_TYPES,
     RegisterTile,
     piece,
     prefetch_share,
     prefetch_start,
     row_tiles,
 )
+from tilewright.kernels.inlining import TILED_TYPES
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr

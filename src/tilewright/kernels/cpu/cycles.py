@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from tilewright import arith
-from tilewright.kernels.cpu.access import is_contiguous, stride
+from tilewright.kernels.access import is_contiguous, stride
 from tilewright.kernels.cpu.blocked import Blocking
 from tilewright.kernels.cpu.contraction import Tiling
 from tilewright.kernels.cpu.product import MOST_SKIPPING_TAPS, Product

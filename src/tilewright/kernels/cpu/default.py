@@ -4,34 +4,34 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from tilewright import arith
-from tilewright.kernels.cpu import rows
-from tilewright.kernels.cpu.access import is_contiguous, moving
+from tilewright.kernels.access import moving
+from tilewright.kernels.cpu import rows as rows  # registers its template
 from tilewright.kernels.cpu.attention import choose_blocks
-from tilewright.kernels.cpu.chain import data_of
 from tilewright.kernels.cpu.elementwise import schedule_elementwise
-from tilewright.kernels.cpu.inlining import has_small_groups, inline_producers, is_tiled, readers
-from tilewright.kernels.cpu.lines import Layer, with_chains
+from tilewright.kernels.cpu.lines import with_chains
 from tilewright.kernels.cpu.loop_tiles import LOOPS, tile_loops
-from tilewright.kernels.cpu.product import has_bytes, product_for
+from tilewright.kernels.cpu.product import product_for
 from tilewright.kernels.cpu.reductions import spans_groups, unrolled_axis
 from tilewright.kernels.cpu.tiling import TEMPLATES, choose_plan
-from tilewright.loop import expr as ex
+from tilewright.kernels.inlining import inline_producers, is_tiled
+from tilewright.kernels.layers import (
+    Layer,
+    cut_reduction,
+    handed_on,
+    row_passes,
+    runs_along_lanes,
+    sums_of,
+)
 from tilewright.loop import primitives
-from tilewright.loop.cost import arithmetic_cost
-from tilewright.loop.expr import Buffer
 from tilewright.loop.stmt import Block, Function
-from tilewright.loop.tensor import stages
 from tilewright.ops.attention import Attention
-from tilewright.ops.matmul import MatrixProduct
-from tilewright.ops.window import Convolution, Pooling
+from tilewright.ops.window import Pooling
 from tilewright.schedule import Schedule
-from tilewright.schedule.template import Hooks, Site, is_epilogue
+from tilewright.schedule.template import Hooks, Site
 from tilewright.target import Target
 
 _TASKS_PER_THREAD = 8
 _SMALLEST_SHARED_REDUCTION = 1 << 15
-# Recomputing an operand for each task that needs it must cost less than a pass of its own.
-_MOST_LOAD_HOOK_COST = 4
 
 
 def default_schedule(function: Function, target: Target) -> Schedule:
@@ -44,29 +44,19 @@ def draft(function: Function, target: Target) -> tuple[Schedule, list[Layer]]:
     schedule = Schedule(function)
     tags = [block.tag for block in schedule.blocks if isinstance(block.tag, Attention)]
     in_attention = [x for tag in tags for x in tag.inside]
-    inline_producers(schedule, in_attention + _handed_on(schedule))
-    _schedule_rows(schedule, target)
-    # Choose every epilogue first: templates hide their reads from later steps.
-    taken = {block.name for block in schedule.blocks if block.buffer in in_attention}
-    plans = []
-    for block in schedule.blocks:
-        if block.reduction and block.name not in taken:
-            epilogue = [name for name in _epilogue(schedule, block) if name not in taken]
-            taken.update(epilogue)
-            plans.append((block, epilogue))
-    operands = {block.name: _load_hooks(schedule, block, taken) for block, _ in plans}
+    inline_producers(schedule, in_attention + handed_on(schedule))
+    if passes := row_passes(schedule):
+        chosen, depth = passes
+        lanes = _lanes(next(block for block in chosen if block.reduction), target)
+        schedule.apply_template("rows", [block.name for block in chosen], depth=depth, lanes=lanes)
     layers = []
-    for block, epilogue in plans:
-        if isinstance(tag := block.tag, Attention):
-            names = [
-                x.name for x in schedule.blocks if x.buffer in tag.inside or x.name == block.name
-            ]
-            layers.append(Layer("attention", names + epilogue, asdict(choose_blocks(tag, target))))
+    for block, names in sums_of(schedule, in_attention):
+        if isinstance(block.tag, Attention):
+            layers.append(Layer("attention", names, asdict(choose_blocks(block.tag, target))))
         elif is_tiled(block):
-            names = [*operands[block.name], block.name, *epilogue]
             layers.append(_contraction(schedule, names, target))
         else:
-            layers += _reduction(schedule, block, epilogue, target)
+            layers += _reduction(schedule, block, names, target)
     return schedule, layers
 
 
@@ -83,50 +73,9 @@ def finish(schedule: Schedule, layers: Sequence[Layer], target: Target) -> Sched
     return schedule
 
 
-def _handed_on(schedule: Schedule) -> list[Buffer]:
-    """The results of layers that are the data of other layers."""
-    data = [data_of(block) for block in schedule.blocks]
-    return [x for x in data if x is not None and any(stage.reduction for stage in stages(x))]
-
-
 def _lanes(block: Block, target: Target) -> int:
     is_byte_pool = isinstance(block.tag, Pooling) and block.buffer.dtype == "uint8"
     return target.lanes(max(1 if is_byte_pool else 4, primitives.itemsize(block.buffer.dtype)))
-
-
-def _epilogue(schedule: Schedule, anchor: Block) -> list[str]:
-    users = readers(schedule, anchor)
-    is_fusable = len(users) == 1 and anchor.buffer not in schedule.function.outputs
-    return [users[0].name] if is_fusable and is_epilogue(users[0], anchor) else []
-
-
-def _load_hooks(schedule: Schedule, anchor: Block, taken: set[str]) -> list[str]:
-    """The blocks that are better computed as `anchor` loads its operands."""
-    candidates = [
-        block
-        for block in schedule.blocks
-        if is_tiled(anchor)
-        and not block.reduction
-        and block.name not in taken
-        and block.buffer not in schedule.function.outputs
-        and readers(schedule, block) == [anchor]
-        and (arithmetic_cost(block.value) <= _MOST_LOAD_HOOK_COST or _is_stem_input(block, anchor))
-        and all(read.guard is ex.TRUE for read in block.reads)
-        and not _is_scattered_left(block, anchor)
-    ]
-    return [block.name for block in candidates]
-
-
-def _is_stem_input(block: Block, anchor: Block) -> bool:
-    """An image is best quantised as its few planes are gathered into words."""
-    is_thin = isinstance(anchor.tag, Convolution) and arith.estimate(block.buffer.shape[-1]) <= 4
-    return is_thin and has_bytes(anchor)
-
-
-def _is_scattered_left(block: Block, anchor: Block) -> bool:
-    """Many tasks read each row of a matrix, so one that is slow to gather is gathered only once."""
-    is_left = isinstance(anchor.tag, MatrixProduct) and anchor.tag.left is block.buffer
-    return is_left and not is_contiguous(block.value, block.axes[-1])
 
 
 def _contraction(schedule: Schedule, names: list[str], target: Target) -> Layer:
@@ -135,54 +84,18 @@ def _contraction(schedule: Schedule, names: list[str], target: Target) -> Layer:
     return Layer(TEMPLATES[type(plan)], names, asdict(plan))
 
 
-def _schedule_rows(schedule: Schedule, target: Target) -> None:
-    """Fuses the passes of a softmax or norm, with what follows them, where they run along rows."""
-    blocks = schedule.blocks
-    first = next((block for block in blocks if block.reduction), None)
-    if first is None or first is blocks[-1] or is_tiled(first) or not _runs_along_lanes(first):
-        return
-    depth = max((k + 1 for k, axis in enumerate(first.axes) if axis.extent != 1), default=0)
-    # Blocks before the first reduction join in only if they too work row by row.
-    for start in (0, blocks.index(first)):
-        chosen = blocks[start:]
-        is_inside = all(block.buffer not in schedule.function.outputs for block in chosen[:-1])
-        is_single_pass = len(chosen) == 2 and _epilogue(schedule, first)
-        if is_inside and not is_single_pass and rows.shares_rows(chosen, depth):
-            names = [block.name for block in chosen]
-            schedule.apply_template("rows", names, depth=depth, lanes=_lanes(first, target))
-            return
-
-
-def _runs_along_lanes(block: Block) -> bool:
-    """Whether vectors should run along the reduced data, rather than across the results."""
+def _reduction(schedule: Schedule, block: Block, names: list[str], target: Target) -> list[Layer]:
     assert block.reduction is not None
-    results, reduced = moving(block.axes), moving(block.reduction.axes)
-    if not results or not reduced:
-        return not results
-    if is_contiguous(block.value, results[-1]):
-        return False
-    if has_small_groups(block) and block.buffer.shape[-1] != getattr(block.tag, "groups", 0):
-        return False
-    return is_contiguous(block.value, reduced[-1]) and arith.estimate(reduced[-1].extent) >= 4
-
-
-def _reduction(
-    schedule: Schedule, block: Block, epilogue: list[str], target: Target
-) -> list[Layer]:
-    assert block.reduction is not None
-    parts = [[block.name, *epilogue]]
+    parts = [names]
     reduced = moving(block.reduction.axes)
     results = arith.estimate(block.buffer.size)
     terms = arith.estimate(arith.product(axis.extent for axis in reduced))
-    tasks = results if _runs_along_lanes(block) else results // (8 * _lanes(block, target))
+    tasks = results if runs_along_lanes(block) else results // (8 * _lanes(block, target))
     # The cut does not depend on the thread count, so neither does the rounding.
     if tasks < 16 and reduced and terms >= 256 and results * terms >= _SMALLEST_SHARED_REDUCTION:
-        outer = arith.estimate(reduced[0].extent)
-        length = -(-outer // min(outer, 64, terms // 128, results * terms // 8192))
-        loop = schedule.get_loops(block.name)[block.all_axes.index(reduced[0])]
-        partial = schedule.rfactor(schedule.split(loop, [None, length])[0], factor_axis=0)
-        parts.insert(0, [partial])
-    return [_tiled_reduction(schedule, names, target) for names in parts]
+        count = min(64, terms // 128, results * terms // 8192)
+        parts.insert(0, [cut_reduction(schedule, block, count)])
+    return [_tiled_reduction(schedule, part, target) for part in parts]
 
 
 def _rows_share_loads(block: Block) -> bool:
@@ -194,7 +107,7 @@ def _rows_share_loads(block: Block) -> bool:
 def _tiled_reduction(schedule: Schedule, names: list[str], target: Target) -> Layer:
     block = schedule.block(names[0])
     lanes = _lanes(block, target)
-    if _runs_along_lanes(block):
+    if runs_along_lanes(block):
         return Layer("reduce_along_lanes", names, {"lanes": lanes})
     assert block.reduction is not None
     *outer, columns = (max(arith.estimate(axis.extent), 1) for axis in moving(block.axes))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tilewright import arith
-from tilewright.kernels.cpu.access import mergeable_run, moving, stride
+from tilewright.kernels.access import mergeable_run, moving, stride
 from tilewright.loop import expr as ex
 from tilewright.loop import primitives
 from tilewright.loop.rewrite import walk

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tilewright import arith
-from tilewright.kernels.cpu.chain import data_of, downward
-from tilewright.kernels.cpu.product import has_bytes, product_for
+from tilewright.kernels.cpu.chain import downward
+from tilewright.kernels.cpu.product import product_for
 from tilewright.kernels.cpu.tiling import plan_for_lines
+from tilewright.kernels.layers import Layer, data_of, has_bytes
 from tilewright.schedule import Schedule
 from tilewright.schedule.template import Hooks, Site
 from tilewright.target import Target
@@ -18,15 +18,6 @@ _SHORTEST_LINE, _LONGEST_FREE_LINE = 12, 128
 _HANDING_RATE = 24
 # Products of bytes are too quick to hide any of that, above all between distant cores.
 _BYTE_HANDING_RATE = 1.5
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A template that is yet to be applied."""
-
-    template: str
-    blocks: list[str]
-    parameters: dict[str, Any]
 
 
 def with_chains(

@@ -1,8 +1,6 @@
-"""Matrix products and convolutions in one form: batches of rows times columns.
+"""How a CPU template reads the operands of a product.
 
-A convolution's rows are its output pixels, its columns are a group's output channels, and it sums
-over the taps of its window as well as over `depth`, the group's input channels. Depth counts
-words, each of which holds several `elements` if they are bytes.
+Depth counts words, each of which holds several `elements` if they are bytes.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,13 +8,14 @@ from functools import partial
 
 from tilewright import arith
 from tilewright.arith import Index, Var
-from tilewright.kernels.cpu.access import is_contiguous
+from tilewright.kernels.access import is_contiguous
 from tilewright.kernels.cpu.strip import Strip
 from tilewright.kernels.cpu.words import Dot, best_dot, dot_named
+from tilewright.kernels.geometry import Geometry, Matrices, Pixels
+from tilewright.kernels.layers import has_bytes
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
-from tilewright.loop.expr import Buffer, Expr
-from tilewright.loop.stmt import Block
+from tilewright.loop.expr import Expr
 from tilewright.ops.matmul import MatrixProduct
 from tilewright.ops.window import Convolution, Slide
 from tilewright.schedule.template import Hooks
@@ -32,18 +31,13 @@ LeftReader = Callable[[Sequence[Index], Index, Index], Expr]
 Taps = tuple[Sequence[Index], Sequence[int]]
 
 
-class Product:
-    batches: Index
-    rows: Index
-    columns: Index
-    elements: Index
-    taps: tuple[int, ...] = ()
-    right_buffer: Buffer
-    # Whether one packed copy of the right operand for each batch holds no duplicates.
-    is_right_distinct = True
+class Product(Geometry):
+    hooks: Hooks
+    dot: Dot
 
-    def __init__(self, hooks: Hooks, dot: Dot) -> None:
-        self.hooks, self.dot, self.dtype = hooks, dot, hooks.anchor.buffer.dtype
+    @property
+    def dtype(self) -> str:
+        return self.hooks.anchor.buffer.dtype
 
     @property
     def depth(self) -> Index:
@@ -56,16 +50,13 @@ class Product:
     def left_at_tap(
         self, batch: Index, row: Index, taps: Sequence[Index] | None, k: Index, guard: Expr
     ) -> Expr:
-        raise NotImplementedError
+        at, is_real = self.left_at(batch, row, taps, k)
+        return self.hooks.load(self.left_buffer, at, guard & is_real)
 
     def right(
         self, batch: Index, taps: Sequence[Index], k: Index, column: Index, guard: Expr
     ) -> Expr:
-        raise NotImplementedError
-
-    def position(self, batch: Index, row: Index, column: Index) -> tuple[Index, ...]:
-        """Where a result goes in the output tensor."""
-        raise NotImplementedError
+        return self.hooks.load(self.right_buffer, self.right_at(batch, taps, k, column), guard)
 
     def left_sample(self) -> tuple[Expr, Var, Var]:
         """The left operand at a general row and depth, for judging how it lies in memory."""
@@ -106,71 +97,16 @@ class Product:
         return lambda taps, k, row: copy[row, k]
 
 
-class _Matrices(Product):
+class _Matrices(Product, Matrices):
     def __init__(self, hooks: Hooks, tag: MatrixProduct, dot: Dot) -> None:
-        super().__init__(hooks, dot)
-        *leading, self.columns = hooks.anchor.buffer.shape
-        self._tag, self.right_buffer, self.elements = tag, tag.right, tag.right_shape[0]
-        # Batch axes over which the right operand does not change are just more rows.
-        changing = [1] * (len(leading) - len(tag.right.shape) + 1) + list(tag.right.shape[:-2])
-        split = max((axis + 1 for axis, size in enumerate(changing) if size != 1), default=0)
-        self._batch_shape, self._row_shape = leading[:split], leading[split:]
-        self.batches, self.rows = arith.product(leading[:split]), arith.product(leading[split:])
-        self.is_right_distinct = self.batches == arith.product(changing)
-
-    def position(self, batch: Index, row: Index, column: Index) -> tuple[Index, ...]:
-        return (
-            *arith.unravel(batch, self._batch_shape),
-            *arith.unravel(row, self._row_shape),
-            column,
-        )
-
-    def left_at_tap(
-        self, batch: Index, row: Index, taps: Sequence[Index] | None, k: Index, guard: Expr
-    ) -> Expr:
-        at = self.position(batch, row, k)
-        return self.hooks.load(self._tag.left, self._tag.left_at(at[:-2], at[-2], k), guard)
-
-    def right(
-        self, batch: Index, taps: Sequence[Index], k: Index, column: Index, guard: Expr
-    ) -> Expr:
-        at = self._tag.right_at(self.position(batch, 0, 0)[:-2], k, column)
-        return self.hooks.load(self.right_buffer, at, guard)
+        super().__init__(hooks.anchor.buffer, tag)
+        self.hooks, self.dot = hooks, dot
 
 
-class _Pixels(Product):
+class _Pixels(Product, Pixels):
     def __init__(self, hooks: Hooks, tag: Convolution, dot: Dot) -> None:
-        super().__init__(hooks, dot)
-        self._tag, self.right_buffer = tag, tag.weights
-        *self._pixel_shape, channels = hooks.anchor.buffer.shape
-        self.batches, self.columns, self.elements = (
-            tag.groups,
-            channels // tag.groups,
-            tag.weights.shape[-2],
-        )
-        self.rows = arith.product(self._pixel_shape)
-        self.taps = tuple(slide.taps for slide in tag.window)
-        self._is_pointwise = all((s.taps, s.before, s.after) == (1, 0, 0) for s in tag.window)
-
-    def position(self, batch: Index, row: Index, column: Index) -> tuple[Index, ...]:
-        return (*arith.unravel(row, self._pixel_shape), batch * self.columns + column)
-
-    def left_at_tap(
-        self, batch: Index, row: Index, taps: Sequence[Index] | None, k: Index, guard: Expr
-    ) -> Expr:
-        window, data = self._tag.window, self._tag.data
-        image, *pixel = arith.unravel(row, self._pixel_shape)
-        source = list(map(Slide.source, window, pixel, taps or [0] * len(window)))
-        if taps is None:
-            source = [at + slide.before for at, slide in zip(source, window, strict=True)]
-        elif not self._is_pointwise:
-            guard &= ex.all_of(map(ex.within, source, data.shape[1:]))
-        return self.hooks.load(data, (image, *source, batch * self.elements + k), guard)
-
-    def right(
-        self, batch: Index, taps: Sequence[Index], k: Index, column: Index, guard: Expr
-    ) -> Expr:
-        return self.hooks.load(self.right_buffer, (*taps, k, batch * self.columns + column), guard)
+        super().__init__(hooks.anchor.buffer, tag)
+        self.hooks, self.dot = hooks, dot
 
     @property
     def copies_left(self) -> bool:
@@ -216,11 +152,6 @@ class _Pixels(Product):
         value, _, k = self.left_sample()
         strip = Strip(self.hooks, self._tag, self.dot, is_planar=not is_contiguous(value, k))
         return strip.copy(b, batch * self.elements, first, count, most, lanes)
-
-
-def has_bytes(anchor: Block) -> bool:
-    """Whether a product is one of bytes, with wider sums."""
-    return anchor.buffer.dtype == "int32" and any(x.dtype == "int8" for x in anchor.reads)
 
 
 def product_for(hooks: Hooks, target: Target) -> Product:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from tilewright import arith
 from tilewright.arith import Index, Var
-from tilewright.kernels.cpu.access import mergeable_run, moving, stride
+from tilewright.kernels.access import mergeable_run, moving, stride
+from tilewright.kernels.inlining import MOST_FLOAT32_TERMS
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
@@ -17,8 +18,6 @@ from tilewright.schedule.template import Hooks, Site, template
 from tilewright.schedule.tree import need
 
 MOST_UNROLLED_TAPS = 7
-# A float32 sum of more terms than this visibly drifts, so it is kept in float64.
-MOST_FLOAT32_TERMS = 256
 _INDEPENDENT_SUMS = 4
 
 

@@ -1,32 +1,15 @@
 """The template for softmax and norms: every pass over a row runs while the row is in cache."""
 
-from collections.abc import Sequence
-
 from tilewright import arith
-from tilewright.kernels.cpu.access import mergeable_run, moving
+from tilewright.kernels.access import mergeable_run, moving
 from tilewright.kernels.cpu.reductions import fold_lanes
+from tilewright.kernels.layers import shares_rows
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr, Load
 from tilewright.loop.rewrite import rewrite
-from tilewright.loop.stmt import Block
 from tilewright.schedule.template import Site, template
 from tilewright.schedule.tree import need
-
-
-def shares_rows(blocks: Sequence[Block], depth: int) -> bool:
-    """Whether the blocks agree on their first `depth` axes, and never look across them."""
-    inside = {block.buffer for block in blocks}
-    for block in blocks:
-        if len(block.axes) < depth or block.buffer.shape[:depth] != blocks[-1].buffer.shape[:depth]:
-            return False
-        if block.reduction and moving(block.axes[depth:]):
-            return False
-        if any(
-            x.buffer in inside and x.indices[:depth] != block.indices[:depth] for x in block.reads
-        ):
-            return False
-    return True
 
 
 @template

@@ -13,7 +13,6 @@ from tilewright.loop.expr import Buffer, Expr
 from tilewright.loop.tensor import combine
 
 LINE_BYTES = 64
-TILED_TYPES = ("float32", "float64", "int32")
 _NEAR_BYTES = 8192
 
 # Gives a left operand by its row, or a right one by its column.

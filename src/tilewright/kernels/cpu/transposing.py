@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from tilewright import arith
 from tilewright.arith import Index, Var
-from tilewright.kernels.cpu.access import is_contiguous
+from tilewright.kernels.access import is_contiguous
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr

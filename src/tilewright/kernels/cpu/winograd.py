@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from tilewright import arith
 from tilewright.arith import Index
-from tilewright.kernels.cpu.access import is_contiguous
+from tilewright.kernels.access import is_contiguous
 from tilewright.kernels.cpu.methods import multiplier_for
 from tilewright.kernels.cpu.multiplier import Panel
 from tilewright.kernels.cpu.tile import piece

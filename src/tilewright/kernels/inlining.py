@@ -3,9 +3,7 @@
 from collections.abc import Collection
 
 from tilewright import arith
-from tilewright.kernels.cpu.access import is_contiguous, moving
-from tilewright.kernels.cpu.reductions import MOST_FLOAT32_TERMS
-from tilewright.kernels.cpu.tile import TILED_TYPES
+from tilewright.kernels.access import is_contiguous, moving
 from tilewright.loop.cost import arithmetic_cost
 from tilewright.loop.expr import Buffer
 from tilewright.loop.stmt import Block
@@ -16,10 +14,13 @@ from tilewright.schedule import Schedule
 # A step this cheap is recomputed a few times rather than stored and loaded.
 _CHEAP_COST, _CHEAP_REPEATS, _WIDENING_COST = 2, 3, 3
 _SMALL_GROUPS = (2, 4, 8)
+# A float32 sum of more terms than this visibly drifts, unless it is kept in parts or in float64.
+MOST_FLOAT32_TERMS = 256
+TILED_TYPES = ("float32", "float64", "int32")
 
 
 def is_tiled(block: Block) -> bool:
-    """Whether the contraction template suits a block."""
+    """Whether a template for products suits a block."""
     is_product = isinstance(block.tag, Convolution | MatrixProduct)
     return is_product and block.buffer.dtype in TILED_TYPES and not has_small_groups(block)
 

@@ -1,47 +1,30 @@
-"""What may be decided about each kind of layer, and what the analytic model expects of it."""
+"""What may be decided about each kind of layer on a CPU, and what the cost model expects."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, replace
 
 from tilewright import arith
+from tilewright.kernels.access import is_contiguous, moving
 from tilewright.kernels.cpu import cycles, tiling
-from tilewright.kernels.cpu.access import is_contiguous, moving
 from tilewright.kernels.cpu.blocked import Blocking
 from tilewright.kernels.cpu.contraction import Tiling
-from tilewright.kernels.cpu.lines import Layer
 from tilewright.kernels.cpu.loop_tiles import LOOPS, packable
 from tilewright.kernels.cpu.product import product_for
 from tilewright.kernels.cpu.winograd import Patching
+from tilewright.kernels.layers import Layer
 from tilewright.loop.rewrite import loads
-from tilewright.schedule import Schedule
 from tilewright.schedule.template import Hooks, Site
 from tilewright.target import Target
-
-# A value for some of the knobs. The others keep their defaults.
-Decisions = Mapping[str, Any]
+from tilewright.tuning.spaces import Candidate, Decisions, Space
 
 _PLANS = {name: kind for kind, name in tiling.TEMPLATES.items()}
 _MOST_TILES = 14
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """`features` describe it to the learned model, in terms that carry over between shapes."""
-
-    layer: Layer
-    cycles: float
-    features: Mapping[str, float] = field(default_factory=dict)
-
-
-class LayerSpace:
+class LayerSpace(Space):
     """The space of a layer whose parameters are simply its knobs."""
 
     def __init__(self, layer: Layer, site: Site, target: Target) -> None:
-        self.layer, self.target = layer, target
-        self.anchor = [block for block in site.blocks if block.reduction][-1]
-        self.terms = arith.estimate(arith.product(x.extent for x in self.anchor.all_axes))
-        self.knobs: dict[str, list[Any]] = {}
+        super().__init__(layer, site, target)
         if layer.template == "attention":
             self.knobs = {"queries": [1, 2, 3, 4, 6, 8, 12, 16], "keys": [32, 48, 64, 96, 128, 256]}
             for stage in ("score", "mix"):
@@ -50,15 +33,7 @@ class LayerSpace:
             self.knobs = {"rows": [1, 2, 4, 5, 6, 7, 8, 10, 14, 19], "vectors": [1, 2, 3, 4, 8]}
             self.knobs["column_blocks"] = [1, 2, 4, 8, 16]
 
-    @property
-    def key(self) -> str:
-        """Equal for layers that differ only in what is fused around them."""
-        shape = [str(axis.extent) for axis in self.anchor.all_axes]
-        data = getattr(self.anchor.tag, "data", None)
-        return f"{shape} {data and data.shape} {getattr(self.anchor.tag, 'window', None)}"
-
     def candidate(self, decisions: Decisions) -> Candidate | None:
-        """None if the decisions do not fit together."""
         values = self.layer.parameters | dict(decisions)
         for rows in (name for name in values if name.endswith("rows")):
             across = values[rows.replace("rows", "vectors")]
@@ -190,8 +165,7 @@ class LoopSpace(LayerSpace):
         return Candidate(Layer(LOOPS, self.layer.blocks, values), time, values)
 
 
-def space_of(layer: Layer, schedule: Schedule, target: Target) -> LayerSpace:
-    site = Site(schedule.function, list(map(schedule.block, layer.blocks)))
+def cpu_space(layer: Layer, site: Site, target: Target) -> Space:
     if layer.template in _PLANS:
         return ProductSpace(layer, site, target)
     block = site.blocks[0]

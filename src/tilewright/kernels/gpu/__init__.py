@@ -1,0 +1,1 @@
+"""GPU templates and default schedules."""
