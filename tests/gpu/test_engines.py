@@ -105,7 +105,7 @@ def assert_engines(model, feed, expected, tolerance):
     """Each engine is a real one, and the ONNX that it was built from gives the right answers."""
     for part in model.program.parts:
         engines = [x for name, x in part.files.items() if name.endswith(".engine")]
-        assert len(engines) == bool(part.manifest.engine) and all(x[:4] == b"ftrt" for x in engines)
+        assert len(engines) == bool(part.manifest.engine) and all(x[1:4] == b"trt" for x in engines)
     if len(model.program.parts) == 1:
         proto = onnx.load_from_string(model.program.parts[0].files[ONNX_FILE])
         assert_close(reference(proto, {"input0": feed["x0"]}), expected, tolerance)

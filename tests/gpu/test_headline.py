@@ -1,4 +1,4 @@
-"""The six networks of the benchmarks, with random weights. Set TILEWRIGHT_TEST_REQUIRE=torchvision."""
+"""The six networks of the benchmarks, with random weights."""
 
 import functools
 import re
@@ -13,7 +13,7 @@ from tilewright.runtime.model import Model
 from tilewright.target import parse_target
 
 pytestmark = [
-    pytest.mark.skipif("torchvision" not in REQUIRED, reason="these take minutes"),
+    pytest.mark.skipif("torchvision" not in REQUIRED, reason="they take minutes; see .ci/run"),
     pytest.mark.timeout(900),
 ]
 

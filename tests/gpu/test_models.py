@@ -75,7 +75,8 @@ def test_rows_that_are_wholly_masked(gpu):
 LOOP = """<ir_version: 10, opset_import: ["": 20]>
 net (float[n] x, int64 trips) => (float[n] last, float[?, n] all, int64[1, ?] places) {
     yes = Constant<value = bool {1}>()
-    last, all = Loop(trips, yes, x) <body = step (int64 i, bool go, float[n] y) => (bool on, float[n] z, float[n] w) {
+    last, all = Loop(trips, yes, x) <body =
+        step (int64 i, bool go, float[n] y) => (bool on, float[n] z, float[n] w) {
         count = Cast<to = 1>(i)
         z = Add(y, count)
         w = Neg(z)

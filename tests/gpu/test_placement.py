@@ -20,12 +20,10 @@ def run(lib, devices, **inputs):
 
 
 def mixed(gpu, rows=6):
-    x = relay.var("x", shape=(rows, 8))
-    first = relay.annotation.on_device(
-        relay.nn.dense(relay.exp(x), relay.const(W)), tvm.device(gpu)
-    )
-    second = relay.annotation.on_device(relay.tanh(first), tvm.cpu())
-    third = relay.annotation.on_device(relay.nn.softmax(second * first), tvm.device(gpu))
+    x, on = relay.var("x", shape=(rows, 8)), relay.annotation.on_device
+    first = relay.nn.dense(relay.exp(x), relay.const(W))
+    second = relay.tanh(on(first, tvm.device(gpu)))
+    third = on(relay.nn.softmax(on(second, tvm.cpu()) * first), tvm.device(gpu))
     return tvm.IRModule.from_expr(relay.Function([x], relay.Tuple([third + second, second])))
 
 
@@ -106,7 +104,7 @@ def test_textures_are_images(gpu, tmp_path):
         y = primitive(lambda a: a * a, texture, y)
     sums = primitive(lambda a: relay.sum(a, axis=2), texture, y)
     odd = primitive(lambda a: relay.sum(a, axis=-1), texture, y)
-    back = primitive(lambda a: relay.layout_transform(a, "NCHW4c", "NCHW"), "global", y)
+    back = primitive(lambda a: relay.layout_transform(a, "NCHW4c", "NCHW"), texture, y)
     lib = relay.build(relay.Function([x], relay.Tuple([back, sums, odd, -y])), gpu)
     sizes = [image[1:] for image in lib.lib.model.program.manifest.device.images]
     assert sorted(sizes) == [(6, 2), (6, 10), (6, 10)]

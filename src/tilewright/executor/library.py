@@ -14,7 +14,7 @@ from tilewright.executor.graph_json import graph_json
 from tilewright.executor.graph_module import Executor
 from tilewright.executor.history import best_trace, current_chooser
 from tilewright.executor.module import Module
-from tilewright.executor.placing import is_annotated, targets_for
+from tilewright.executor.placing import needs_placing, targets_for
 from tilewright.executor.prepare import prepare
 from tilewright.graph import ir, walk
 from tilewright.graph.devices import VirtualDevice, is_texture_scope
@@ -163,9 +163,10 @@ def build_graph(
     mod: Any, targets: Sequence[Target], params: Mapping[str, Any] | None, name: str
 ) -> Library:
     """The first target takes whatever is not placed on another's device."""
-    fused = prepare(mod, params)
-    function, usual = fused.function, VirtualDevice(targets[0].device)
-    place_of = Placement(function, usual).__getitem__ if is_annotated(function) else lambda _: usual
+    usual, is_placed = VirtualDevice(targets[0].device), needs_placing(mod, targets)
+    fused = prepare(mod, params, usual if is_placed else None)
+    function = fused.function
+    place_of = Placement(function, usual).__getitem__ if is_placed else lambda _: usual
     taken = {param.name for param in function.params}
     free_names = (f"p{k}" for k in itertools.count() if f"p{k}" not in taken)
     constants = [node for node in in_execution_order(function) if isinstance(node, ir.Constant)]
@@ -181,7 +182,7 @@ def build_graph(
             callee = callee.with_attr(SCHEDULE, trace.to_json())
         elif callee not in fused.sealed and not is_texture_scope(place):
             callee = callee.with_attr("Primitive", 0)
-        if place is not usual:
+        if is_placed:
             callee = callee.with_attr("virtual_device", place)
         return ir.Call(callee, new.args)
 

@@ -1,22 +1,28 @@
 """Decides which of a build's targets runs each kernel."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tilewright.errors import Error
 from tilewright.graph import ir, walk
-from tilewright.graph.devices import VirtualDevice
-from tilewright.runtime.devices import CPU, Device
+from tilewright.graph.devices import VirtualDevice, as_virtual_device
+from tilewright.graph.module import as_module
+from tilewright.runtime.devices import CPU
 from tilewright.target import Target, parse_target
 
+_DEVICE_ATTRIBUTES = ("device", "src_device", "dst_device")
 
-def is_annotated(function: ir.Function) -> bool:
-    for node in walk.all_nodes(function):
-        attrs = node.attrs.values() if isinstance(node, ir.Call | ir.Function) else ()
-        if getattr(node, "virtual_device_", None) or any(
-            isinstance(x, Device | VirtualDevice) for x in attrs
-        ):
-            return True
-    return False
+
+def needs_placing(mod: Any, targets: Sequence[Target]) -> bool:
+    """Whether it says where any value lives, and a GPU is involved."""
+    marks = list[Any]()
+    for function in as_module(mod).graphs().values():
+        for node in walk.all_nodes(function):
+            attrs = node.attrs.items() if isinstance(node, ir.Call) else ()
+            marks += [value for name, value in attrs if name in _DEVICE_ATTRIBUTES]
+            marks += filter(None, [getattr(node, "virtual_device_", None)])
+    devices = [as_virtual_device(x).device or CPU for x in marks] + [x.device for x in targets]
+    return bool(marks) and not all(device.is_cpu for device in devices)
 
 
 def targets_for(

@@ -6,11 +6,13 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.graph import ir, walk
+from tilewright.graph.devices import VirtualDevice
 from tilewright.graph.module import IRModule, as_module
 from tilewright.graph.passes import catalog
 from tilewright.graph.passes.infer_types import infer_types
 from tilewright.graph.passes.manager import PassContext, Sequential
 from tilewright.graph.passes.outline import outline_groups
+from tilewright.graph.passes.plan_devices import plan_devices
 from tilewright.graph.types import fits
 from tilewright.runtime.ndarray import as_numpy
 from tilewright.traversal import post_order
@@ -53,7 +55,10 @@ def primitive_calls(function: ir.Function) -> list[ir.Call]:
     return [node for node in nodes if isinstance(node, ir.Call) and ir.is_primitive(node.op)]
 
 
-def prepare(mod: Any, params: Mapping[str, Any] | None) -> Fused:
+def prepare(
+    mod: Any, params: Mapping[str, Any] | None, place: VirtualDevice | None = None
+) -> Fused:
+    """With a default `place`, values are given their devices before anything is fused."""
     module = IRModule(as_module(mod).functions)
     main = module["main"]
     if not isinstance(main, ir.Function):
@@ -65,6 +70,8 @@ def prepare(mod: Any, params: Mapping[str, Any] | None) -> Fused:
     # Without these two there is nothing to build, so no context can switch them off.
     with PassContext():
         module = catalog.ToGraphNormalForm()(infer_types(module))
+    if place:
+        module["main"] = plan_devices(infer_types(module)["main"], place)
     passes = [catalog.InferType(), catalog.SimplifyInference(), catalog.EliminateCommonSubexpr()]
     module = Sequential([*passes, catalog.FoldConstant()])(module)
     own = frozenset(call.op for call in primitive_calls(module["main"]))
