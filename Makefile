@@ -1,7 +1,8 @@
 PYTHON ?= python3
+GPU ?= cuda
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: .venv/with-onnxruntime
 	@$(BIN)/python examples/demo.py $(if $(MODEL),"$$MODEL")
@@ -17,6 +18,14 @@ lint: .venv/with-lint
 
 bench: .venv/with-benchmarks
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# It installs nothing, so that it needs no network. docs/gpus.md lists what PYTHON must have.
+gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	$(PYTHON) -c 'import tilewright.runtime.devices as d; print(d.driver_for(d.device("$(GPU)")).name)'
+	TILEWRIGHT_TEST_REQUIRE=$(GPU) $(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 12 \
+		tests/gpu tests/importers/test_onnx_standard.py::test_the_cases_on_a_gpu; tests=$$?; \
+		$(PYTHON) benchmarks/gpu.py --target $(GPU) $(ARGS) && exit $$tests
 
 .venv/with-%: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -23,6 +23,7 @@ from tilewright.loop.stmt import (
     For,
     Function,
     If,
+    Prefetch,
     Stmt,
     Store,
     buffers_read,
@@ -278,6 +279,9 @@ def substituted(body: Body, values: Mapping[Var, Index], moves: Moves | None = N
             case Store():
                 place = element(stmt.buffer, tuple(map(index, stmt.indices)))
                 result.append(Store(*place, rewrite(stmt.value, values, on_load)))
+            case Prefetch():
+                if stmt.buffer not in moved:
+                    result.append(Prefetch(stmt.buffer, index(stmt.offset)))
             case _:
                 result.append(stmt)
     return tuple(result)

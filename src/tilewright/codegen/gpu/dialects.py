@@ -28,7 +28,9 @@ typedef long long i64; typedef unsigned long long u64;
 #define THREAD threadIdx.x
 #define BARRIER __syncthreads()
 #define COMPARE_AND_SWAP atomicCAS
-#define PARAMETER(type, name) type* __restrict__ name
+#define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" :: "l"(address))
+#define RESTRICT __restrict__
+#define PARAMETER(type, name, alone) type* alone name
 #define POINTER(type, name)
 #define ZERO2 make_uint2(0, 0)
 #define ZERO4 make_uint4(0, 0, 0, 0)
@@ -87,7 +89,9 @@ typedef long i64; typedef unsigned long u64;
 #define THREAD get_local_id(0)
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define COMPARE_AND_SWAP atomic_cmpxchg
-#define PARAMETER(type, name) __global char* restrict name##_base, long name##_offset
+#define PREFETCH(address)
+#define RESTRICT restrict
+#define PARAMETER(type, name, alone) __global char* alone name##_base, long name##_offset
 #define POINTER(type, name) __global type* name = (__global type*)(name##_base + name##_offset);
 #define ZERO2 (uint2)(0)
 #define ZERO4 (uint4)(0)

@@ -28,9 +28,11 @@ from tilewright.loop.stmt import (
     Function,
     If,
     MatrixStep,
+    Prefetch,
     Shuffle,
     Stmt,
     Store,
+    buffers_read,
     buffers_written,
     statements,
 )
@@ -107,15 +109,17 @@ class _Writer:
     def write(self) -> str:
         """The parameters and the body. A stage that checks indices takes two more."""
         launch, (buffers, sizes), parameters = self._launch, self.operands, []
-        written = buffers_written(launch.body)
+        read, written = buffers_read(launch.body), buffers_written(launch.body)
         for buffer in buffers:
             name, is_written = self._name(buffer, "x"), buffer in written
             if buffer.scope == "texture":
                 parameters.append(f"__{'write' if is_written else 'read'}_only image2d_t {name}")
                 continue
-            pointer = f"({'const ' * (not is_written)}{c_type(buffer.dtype)}, {name})"
-            parameters.append(f"PARAMETER{pointer}")
-            self._line(f"POINTER{pointer}")
+            pointer = f"{'const ' * (not is_written)}{c_type(buffer.dtype)}, {name}"
+            # A compiler may move accesses through a restricted pointer past a barrier.
+            is_alone = not (is_written and buffer in read)
+            parameters.append(f"PARAMETER({pointer}, {'RESTRICT' * is_alone})")
+            self._line(f"POINTER({pointer})")
         parameters += [f"i64 {self._name(size, 'n')}" for size in sizes]
         for buffer in launch.shared:
             self._line(f"SHARED {self._array(buffer, 's')}")
@@ -123,7 +127,7 @@ class _Writer:
             self._line(f"{index_type(var)} {self._name(var, builtin.lower())} = {builtin};")
         self._body(launch.body)
         if self.values.is_checked:
-            parameters += ["PARAMETER(i64, fault)", "i64 step"]
+            parameters += ["PARAMETER(i64, fault, )", "i64 step"]
             self._lines.insert(0, "  POINTER(i64, fault)")
         return "\n".join([f"({', '.join(parameters)}) {{", *self._lines, "}"])
 
@@ -160,6 +164,10 @@ class _Writer:
                 self._line(
                     f"{self._element(stmt.buffer, stmt.indices)} = {values.value(stmt.value)};"
                 )
+            case Prefetch() if stmt.buffer.scope == "global":
+                address = f"{self._names[stmt.buffer]} + {values.index(stmt.offset)}"
+                with self._block(f"if ({values.value(ex.within(stmt.offset, stmt.buffer.size))})"):
+                    self._line(f"PREFETCH({address});")
             case Barrier():
                 self._line("BARRIER;")
             case Shuffle():

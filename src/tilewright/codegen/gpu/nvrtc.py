@@ -1,6 +1,7 @@
 """Compiles CUDA source with NVRTC, which needs no GPU."""
 
 import json
+import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -48,7 +49,9 @@ def compile_cuda(text: str, capability: int) -> Compiled:
         log = result("ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise Error(f"NVRTC cannot compile a kernel for sm_{capability}: {log[:2000]}")
-        return Compiled(result("PTX"), log, result("CUBIN"))
+        # A driver refuses PTX that is marked as newer than itself, and this uses nothing so new.
+        ptx = re.sub(rb"(?m)^\.version 9\.\d+$", b".version 9.0", result("PTX"))
+        return Compiled(ptx, log, result("CUBIN"))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

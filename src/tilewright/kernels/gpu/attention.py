@@ -133,9 +133,9 @@ class _Writer:
         with b.loop("chunk", count) as chunk:
             key_loader.put(keys)
             value_loader.put(values)
-            b.barrier()
             with b.when(ex.below(chunk + 1, count)):
                 fetch(chunk + 1)
+            b.barrier()
             scores = Sums(b, self.thread, c.spread(c.keys), self.form)
             scores.add_product(queries, keys, 0, depth)
             for row, column, score in scores.each():

@@ -1,6 +1,6 @@
 """The tilings of a product that fit a GPU, and a model of the cycles that each would take.
 
-The rates are published ones for recent NVIDIA cards. They have not been fitted to measurements.
+The rates are rough ones for recent NVIDIA cards. They have not been fitted to measurements.
 """
 
 import functools
@@ -22,8 +22,8 @@ UNIT_COUNTS = {
     True: ((1, 1), (1, 2), (1, 4), (2, 2), (2, 4), (4, 2), (4, 4)),
 }
 _THREADS, _MOST_HELD_WORDS, _MOST_REGISTERS = (64, 128, 256), 40, 200
-# In cycles: a wait for global memory, a launch inside a graph, and a barrier.
-_LATENCY, LAUNCH, _BARRIER = 600, 4000, 40
+# In cycles: waits for global memory and for the L2 cache, a launch inside a graph, and a barrier.
+_LATENCY, _L2_LATENCY, LAUNCH, _BARRIER = 600, 350, 4000, 40
 # Of one processor.
 _L2_BYTES_PER_CYCLE, _SHARED_BYTES, _REGISTERS, _MOST_THREADS = 32, 100 << 10, 1 << 16, 1536
 
@@ -118,7 +118,7 @@ def _cycles(p: Problem, t: Tiling, splits: int, gpu: Gpu) -> float:
     step = max(together * busy, alone) + _BARRIER
     # A block waits for its first chunk, and for each later one if it multiplies faster than that.
     time = _LATENCY + together * 4 * (t.rows + t.columns) * t.words / _L2_BYTES_PER_CYCLE
-    time += (steps - 1) * max(step, _LATENCY + 0.1 * step) + step
+    time += (steps - 1) * max(step, _L2_LATENCY + 0.1 * step) + step
     results = t.rows * t.columns
     storing = together * results * (t.slices / 16 + 4 / _L2_BYTES_PER_CYCLE)
     turns = -(-results // (QUAD * t.threads))

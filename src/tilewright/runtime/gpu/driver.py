@@ -10,7 +10,7 @@ from tilewright.runtime.context import Array
 from tilewright.runtime.devices import Device
 from tilewright.runtime.program import DeviceKernel, Program
 
-_LEAST_BYTES, _MOST_IDLE_BYTES = 256, 256 << 20
+_LEAST_BYTES, _SMALL_BYTES, _MOST_IDLE_BYTES = 256, 1 << 20, 256 << 20
 
 
 class OutOfMemory(Error):
@@ -107,8 +107,11 @@ class Driver:
             self.finish_others()
         return address
 
+    def _idle_bytes(self) -> int:
+        return sum(size * len(blocks) for size, blocks in list(self._idle.items()))
+
     def _allocate_new(self, nbytes: int) -> int:
-        if sum(size * len(blocks) for size, blocks in list(self._idle.items())) > _MOST_IDLE_BYTES:
+        if self._idle_bytes() > _MOST_IDLE_BYTES // 2:
             self._free_idle()
         for _ in range(2):
             try:
@@ -130,7 +133,7 @@ class Driver:
     def give_back(self, address: int, nbytes: int, was_shared: bool) -> None:
         if self.process != os.getpid():
             return
-        if nbytes > _MOST_IDLE_BYTES // 16:
+        if nbytes > _SMALL_BYTES and self._idle_bytes() + nbytes > _MOST_IDLE_BYTES:
             self.finish_others()
             self.free(address)
         else:
