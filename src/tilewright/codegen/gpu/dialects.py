@@ -20,7 +20,7 @@ FUNCTION i64 checked(i64 index, i64 extent, bool wraps, bool counts, GLOBAL i64*
 _CUDA = """\
 typedef long long i64; typedef unsigned long long u64;
 #define FUNCTION static __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 #define GLOBAL
 #define LOCAL
 #define SHARED __shared__ __align__(16)

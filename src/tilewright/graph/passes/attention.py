@@ -26,14 +26,39 @@ def recognise_attention(graph: Graph) -> Graph:
         found = None
         if call.op is matmul:
             found = _attention(call, uses, lambda node: new.get(node, node))
-        elif call.op is movement.transpose and isinstance(args[0], Call):
-            if args[0].op is attention and uses[call.args[0]] == 1:
-                order = tuple(args[0].attrs["order"][axis] for axis in call.attrs["order"])
-                found = build.recall(args[0], args[0].args, order=order)
+        elif call.op is movement.transpose and uses[call.args[0]] == 1:
+            found = _reordered(call.args[0], call.attrs["order"], uses, new)
         new[call] = found or build.recall(call, args)
         return new[call]
 
     return graph.rebuild(rule)
+
+
+def _reordered(
+    source: Node, order: tuple[int, ...], uses: Counter[Node], new: dict[Node, Node]
+) -> Node | None:
+    """An attention that writes its axes in `order`, past one step such as zeroing masked rows."""
+
+    def moved(old: Node) -> Node | None:
+        result = new.get(old)
+        if not isinstance(result, Call) or result.op is not attention or uses[old] != 1:
+            return None
+        return build.recall(
+            result, result.args, order=tuple(result.attrs["order"][k] for k in order)
+        )
+
+    if found := moved(source):
+        return found
+    if not isinstance(source, Call) or source.op not in POINTWISE:
+        return None
+    mixed = [moved(x) if x.shape == source.shape else None for x in source.args]
+    if not any(mixed):
+        return None
+    args = [
+        own or build.transpose(build.with_rank(new.get(x, x), source.rank), order)
+        for own, x in zip(mixed, source.args, strict=True)
+    ]
+    return build.recall(source, args)
 
 
 def _attention(mix: Call, uses: Counter[Node], new: Callable[[Node], Node]) -> Node | None:

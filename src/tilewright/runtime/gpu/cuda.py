@@ -46,7 +46,9 @@ class CudaDriver(Driver):
         self.name = self._checked(cu.cuDeviceGetName, 128, card).partition(b"\0")[0].decode()
         major, minor, self.processors = (
             self._checked(
-                cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{x}"], card
+                cu.cuDeviceGetAttribute,
+                getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{x}"),
+                card,
             )
             for x in (
                 "COMPUTE_CAPABILITY_MAJOR",
