@@ -235,3 +235,15 @@ def test_a_capsule_keeps_its_owner_and_names_its_device():
     assert dlpack.read_capsule(capsule) == view and not gone
     del capsule
     assert gone
+
+
+@each_gpu
+def test_compressing_for_a_device(gpu):
+    net = Net()
+    proto, feed = net.model(small_cnn(net, net.input([1, 3, 24, 24]))), net.feed()
+    model = tw.compress(
+        proto, [net.feed() for _ in range(8)], target=gpu, max_error=None, track=True
+    )
+    assert model.device == device(gpu) and model.report.original_seconds > 0
+    assert any(each.stage == "compile" for each in model.report.tracked)
+    assert_close(model.run(feed).values(), reference(proto, feed), 0.05)

@@ -116,3 +116,14 @@ def test_textures_are_images(gpu, tmp_path):
         expected = [data**16, blocked.sum(2), blocked.sum(-1), -blocked]
         assert_close(run(each, [tvm.device(gpu)], x=data), expected)
     assert_close(run(relay.build(lib.ir_mod, "llvm"), [tvm.cpu()], x=data), expected)
+
+
+@each_gpu
+def test_each_device_gets_its_own_copy_of_a_weight(gpu):
+    x, w, on = relay.var("x", shape=X.shape), relay.const(W), relay.annotation.on_device
+    first = relay.nn.dense(x, on(w, tvm.cpu()))
+    lib = relay.build(
+        relay.Function([x], relay.nn.dense(on(first, tvm.device(gpu)), w)), ["llvm", gpu]
+    )
+    assert [part.device.kind for part in lib.lib.model.program.parts] == [gpu, "cpu"]
+    assert_close(run(lib, [tvm.cpu(), tvm.device(gpu)], x=X), [X @ W.T @ W.T])

@@ -11,6 +11,7 @@ from tilewright import pipeline, tvm
 from tilewright.graph.passes.optimize import optimize
 from tilewright.loop.evaluate import evaluate
 from tilewright.loop.grid_interpreter import interpret_on_grid
+from tilewright.loop.interpreter import interpret
 from tilewright.loop.stmt import MatrixStep, statements
 from tilewright.schedule import Schedule, Trace
 from tilewright.target import parse_target
@@ -146,3 +147,31 @@ def test_autotvm_measures_on_a_device(gpu):
     seen = []
     autotvm.tuner.RandomTuner(task).tune(3, callbacks=[lambda _, given, found: seen.extend(found)])
     assert [result.error_no for result in seen] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("target", ["opencl", CARD])
+@pytest.mark.parametrize("length", [0, 1, 37])
+def test_symbolic_sizes_are_sound(target, length):
+    net = Net()
+    x = net.LayerNormalization(net.MatMul(net.input(["n", 24]), net.random(24, 24)), net.random(24))
+    scores = net.Softmax(net.MatMul(x, net.Transpose(x)))
+    y = net.ReduceSum(net.MatMul(scores, net.Tanh(x)), [0])
+    graph = optimize(pipeline.read(net.model(y), [None] * 3, None)[0])
+    sizes = {graph.inputs[0].shape[0]: length}
+    for task in extract_tasks(graph, parse_target(target, 1, "fast"))[0]:
+        shapes = [[sizes.get(n, n) for n in x.shape] for x in task.function.inputs]
+        arrays = [net.random(*shape, scale=0.3) for shape in shapes]
+        expected = interpret(task.function, arrays, sizes)
+        for point in points(task, EFFORT):
+            assert_close(interpret_on_grid(replayed(task, point), arrays, sizes), expected, 2e-3)
+
+
+@each_gpu
+def test_meta_schedule_tunes_for_a_device(gpu, tmp_path):
+    x, w = relay.var("x", shape=(20, 64)), Net().random(32, 64)
+    function, data = relay.Function([x], relay.nn.dense(x, relay.const(w))), Net(1).random(20, 64)
+    database = tvm.meta_schedule.database.MemoryDatabase()
+    config = tvm.meta_schedule.ReplayTraceConfig(2, 2)
+    lib = tvm.meta_schedule.tune_relay(function, gpu, config, str(tmp_path), database=database)
+    assert len(database) == 3
+    assert_close([lib.lib.model(data)], [data @ w.T])

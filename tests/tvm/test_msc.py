@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from support import need_module
 from tilewright.tvm.contrib.msc.core.utils import dict_equal, msc_dir
 from tilewright.tvm.contrib.msc.pipeline import MSCManager
 
@@ -128,3 +129,14 @@ def test_the_baseline_is_enforced(tmp_path):
 
     report = MSCManager(Drifting(3, 4, 1), config(tmp_path) | {"model_type": "torch"}).run_pipe()
     assert not report["success"] and "baseline: only 0/5" in report["err_msg"]
+
+
+def test_tensorrt_takes_the_whole_network(tmp_path):
+    need_module("tensorrt_rtx")
+    options = config(tmp_path, quantizer=[]) | {"compile": CHECKED | {"run_type": "tensorrt"}}
+    manager = MSCManager(function(), options)
+    assert manager.run_pipe()["success"], manager.report["err_info"]
+    info = manager.get_runtime().model_info
+    assert dict_equal(info["nodes"], {"total": 2, "input": 1, "msc_tensorrt": 1})
+    assert (info["inputs"][0]["layout"], info["outputs"][0]["layout"]) == ("NCHW", "")
+    assert b"QuantizeLinear" in manager.get_runtime().model.program.parts[0].files["model.onnx"]

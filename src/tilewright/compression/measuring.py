@@ -11,7 +11,6 @@ from tilewright.compression.samples import Feed, Samples, Spool
 from tilewright.errors import Error
 from tilewright.graph.dataflow import Graph, credit
 from tilewright.graph.ir import Node
-from tilewright.graph.passes.optimize import optimize
 from tilewright.runtime.model import Model
 from tilewright.target import Target
 
@@ -25,7 +24,7 @@ def build(graph: Graph, target: Target, tensors: Mapping[str, Node] | None = Non
         credit(tensors.values(), "probe")
         hidden = {name: graph.outputs[name] for name in graph.measured}
         graph = replace(graph, outputs=hidden | dict(tensors))
-    return Model(pipeline.build(optimize(graph), target), target.threads)
+    return Model(pipeline.build_source(graph, target), target.threads)
 
 
 class Judge:

@@ -50,6 +50,7 @@ class Compression:
         self.target, self._track, self._files = target, track, ExitStack()
         is_host = target.isa.runs_here and not (target.gpu or target.engine)
         self._host = target if is_host else parse_target("cpu", target.threads)
+        self._timed_on = target if target.gpu or target.engine else self._host
         self.graph = self._original = prepared(source)
         self.settings: Settings = {}
         self.seconds: dict[str, float] = {}
@@ -92,7 +93,7 @@ class Compression:
         return self.model
 
     def _record(self, stage: str, graph: Graph, target: Target) -> None:
-        if self._tracker and target.isa.runs_here and not target.engine:
+        if self._tracker and target.isa.runs_here:
             self._tracker.record(stage, graph, self.samples[self.judge.judged[0]], target)
 
     def prune(self, options: Pruning, plan: Plan, then: Quantizing | None = None) -> dict[str, Cut]:
@@ -104,7 +105,7 @@ class Compression:
 
         def finish(graph: Graph) -> Model:
             settings = calibrate(graph, [self.samples[0]], self._host, then, _every) if then else {}
-            return measuring.build(Quantizer(graph).graph(settings), self._host)
+            return measuring.build(Quantizer(graph).graph(settings), self._timed_on)
 
         if self.settings:
             raise Error("pruning must come before quantising")
@@ -237,6 +238,8 @@ class Compression:
                 channels = (arith.estimate(x.shape[axis]) for x in (before[name], call))
                 layers.append(LayerReport(name, precision, *channels))
         models = [self.judge.original, self.model]
+        if self._timed_on is not self._host and self.model.runs_here:
+            models[0] = measuring.build(self._original, replace(self.target, precision="float32"))
         times = self.judge.seconds(models) if self.model.runs_here else [None, None]
         return Report(
             error=self.errors["optimize"],
