@@ -137,3 +137,12 @@ def test_the_template_at_random_parameters(seed):
     expected = (powers / powers.sum(-1, keepdims=True) @ v).transpose(1, 0, 2)
     for run in (interpret, run_function):
         assert_close(run(schedule.function, [q, k, v, bias]), [expected])
+
+
+def test_a_step_before_the_heads_are_merged_adds_no_kernel():
+    net = Net()
+    q, k, v = (net.input([2, 3, 9, 8]) for _ in range(3))
+    mixed = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))), v)
+    zeroed = net.Where(net.Less(net.input([2, 1, 9, 1]), 0.0), 0.0, mixed)
+    model = check(net, net.Transpose(zeroed, perm=HEADS_FIRST))
+    assert len(kernels(model, net.feed())) == 1
