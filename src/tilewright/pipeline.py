@@ -28,7 +28,7 @@ from tilewright.progress import Track, untracked
 from tilewright.runtime.model import Model
 from tilewright.runtime.nesting import Nesting
 from tilewright.runtime.program import Program
-from tilewright.target import Target, parse_target
+from tilewright.target import Target, parse_variants
 
 _OBJECTS_PER_COLLECTION = 50_000
 
@@ -39,7 +39,7 @@ def compile(
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
-    target: str = "cpu",
+    target: str | Sequence[str] = "cpu",
     threads: int | None = None,
     shapes: Pins | None = None,
     precision: str = "float32",
@@ -55,16 +55,20 @@ def compile(
         example_kwargs: its keyword arguments.
         dynamic_shapes: which of their sizes may vary, as `torch.export.export` takes them.
         target: "cpu" for this machine, an instruction set ("avx512", "avx2", "sse4", "neon"),
-            "cuda", "opencl", "tensorrt", or a string such as "llvm -mcpu=haswell".
+            "cuda", "opencl", "tensorrt", or a string such as "llvm -mcpu=haswell". With a list of
+            CPUs, the model holds code for each, and uses the best that a machine can run.
         threads: how many threads a call uses. By default, the cores that this process may use.
         shapes: pins symbolic sizes, by name (`{"batch": 1}`) or by input (`{"x": (1, 3, 8, 8)}`).
         precision: "float32", or "fast" to let products round their operands to about 11 bits.
         database: a file that `tilewright.tune` wrote, whose schedules are used.
         progress: shows progress. It has the signature of `rich.progress.track`.
     """
-    machine = parse_target(target, threads, precision)
+    machines = parse_variants(target, threads, precision)
     graph, nesting = read(model, (example_inputs, example_kwargs, dynamic_shapes), shapes)
-    return Model(with_nesting(build_tuned(graph, machine, database, progress), nesting), threads)
+    first, *others = (
+        with_nesting(build_tuned(graph, x, database, progress), nesting) for x in machines
+    )
+    return Model(replace(first, variants=tuple(others)), threads)
 
 
 def build_tuned(

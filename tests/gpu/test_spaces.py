@@ -16,7 +16,6 @@ from tilewright.loop.stmt import MatrixStep, statements
 from tilewright.schedule import Schedule, Trace
 from tilewright.target import parse_target
 from tilewright.tuning.measuring import Bench
-from tilewright.tuning.on_device import DeviceTrials
 from tilewright.tuning.tasks import Task, extract_tasks
 from tilewright.tvm import autotvm, relay, te
 
@@ -108,10 +107,10 @@ def test_a_sum_with_no_template():
 )
 def test_points_agree_on_a_device(gpu, name):
     for task in tasks_of(name, gpu):
-        bench: Bench = DeviceTrials(task.target, 1)
-        stage = bench._stage(task)
+        bench = Bench(task.target, 1, 0)
+        race = bench.race(task)
         for point in points(task, EFFORT)[1:]:
-            assert_close(stage.answer(bench.build(task, point)), stage.expected)
+            assert_close(race.answer(bench.build(task, point)), race.expected)
 
 
 @each_gpu

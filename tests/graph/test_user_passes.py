@@ -162,7 +162,7 @@ def test_devices_spread_and_copies_appear():
     assert [p.virtual_device_.device_type_int for p in module["main"].params] == [2, 1]
     assert list_op_freqs(module) == {"exp": 1, "device_copy": 1, "add": 1}
     assert tvm.ir.structural_equal(relay.parse(module.astext()), module)
-    with pytest.raises(Error, match="only on the CPU"):
+    with pytest.raises(Error, match="placed on cuda; add that to the list of targets"):
         relay.build(module, "llvm")
     with pytest.raises(Error, match="add a device_copy"):
         plan_devices(relay.device_copy(x, tvm.cpu(), tvm.cuda()) + x)

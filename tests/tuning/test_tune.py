@@ -21,7 +21,6 @@ from tilewright.graph.passes.optimize import optimize
 from tilewright.program.records import model_key, target_key
 from tilewright.target import parse_target
 from tilewright.tuning import judging, measuring, workers
-from tilewright.tuning.on_host import HostBench
 from tilewright.tuning.search import Effort, Search, search_alone
 from tilewright.tuning.tasks import extract_tasks
 
@@ -171,7 +170,7 @@ def test_a_crash_or_hang_costs_one_trial(linear, monkeypatch, stage, fault, mess
 
 
 def test_a_fast_schedule_with_a_wrong_result_is_refused(linear):
-    task, bench = opened()[1], HostBench(TARGET, 1, 0)
+    task, bench = opened()[1], measuring.Bench(TARGET, 1, 0)
     built = bench.build(task, task.default)
     built.run = lambda: None
     assert (

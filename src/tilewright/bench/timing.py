@@ -15,11 +15,12 @@ from tilewright.bench.peers import Feed, Runner, peer_runner
 from tilewright.progress import Track, untracked
 from tilewright.runtime.context import Array
 from tilewright.runtime.model import Model
-from tilewright.runtime.program import typical_size
+from tilewright.runtime.program import Program, typical_size
 
 OURS = "tilewright"
 TOLERANCE = 1e-4
 
+_LEAST_PAIRS = 5
 _ROUNDS = 10
 _IDLE_PROBE_SECONDS, _MOST_IDLE_PROBES = 0.01, 100
 
@@ -111,6 +112,30 @@ def interleaved(
             _sample(run, seconds / _ROUNDS / 4)
             samples[name] += _sample(run, seconds / _ROUNDS)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def in_turns(
+    first: Program, second: Program, threads: int, by_steps: bool, seconds: float
+) -> list[list[list[float]]]:
+    """Pairs of times on made-up inputs: those of every step, or that of the whole call.
+
+    Each program runs twice in a turn, and the first run only warms the caches.
+    """
+    models = [Model(program, threads) for program in (first, second)]
+    feed, pairs = random_feed(models[0]), list[list[list[float]]]()
+
+    def measure(model: Model) -> list[float]:
+        if by_steps:
+            return [taken for _, taken in model.time_steps(feed)]
+        start = time.perf_counter()
+        model.run(feed)
+        return [time.perf_counter() - start]
+
+    deadline = time.monotonic() + seconds
+    while len(pairs) < _LEAST_PAIRS or time.monotonic() < deadline:
+        order = 1 if len(pairs) % 2 else -1
+        pairs.append([[measure(x), measure(x)][1] for x in models[::order]][::order])
+    return pairs
 
 
 def _sample(run: Callable[[], object], seconds: float) -> list[float]:

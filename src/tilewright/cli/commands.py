@@ -11,7 +11,7 @@ import typer
 
 import tilewright
 from tilewright.bench import peers, timing
-from tilewright.cli import arrays, compression
+from tilewright.cli import arrays, compression, serving
 from tilewright.cli.options import (
     Precision,
     Shapes,
@@ -81,6 +81,38 @@ def compile_command(
     check_output(output, [*model_files(model), database or model])
     _open(model, target, threads, shape, precision, database).save(output)
     print(f"{output}: {output.stat().st_size / 1e6:.1f} MB, in {time.perf_counter() - start:.1f} s")
+
+
+@app.command()
+def export(
+    model: AnyModel,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="NAME.so, or NAME.a for a static one.")
+    ],
+    name: Annotated[
+        str | None, typer.Option(help="Starts each function's name. Default: NAME.")
+    ] = None,
+    cc: Annotated[
+        str | None, typer.Option(help="The command that links. Default: cc, or Zig's.")
+    ] = None,
+    target: Target = None,
+    threads: Threads = None,
+    shape: Shapes = None,
+    precision: Precision = None,
+    database: Tuning = None,
+) -> None:
+    """Write a model as a C library, with its header."""
+    from tilewright.deploy.library import check_export
+
+    check_output(output, [*model_files(model), database or model])
+    check_export(output, name)
+    if saved.is_saved_model(model) and not (target or shape or precision or database):
+        # It may be for another machine.
+        opened = Model(saved.read(model))
+    else:
+        opened = _open(model, target, threads, shape, precision, database)
+    header = tilewright.export(opened, output, name=name, cc=cc)
+    print(f"{output}: {output.stat().st_size / 1e6:.1f} MB, with {header}")
 
 
 @app.command()
@@ -170,8 +202,11 @@ def tune(
     threads: Threads = None,
     shape: Shapes = None,
     precision: Precision = None,
+    cluster: Annotated[
+        str | None, typer.Option(help="A Dask scheduler, such as tls://host:8786.")
+    ] = None,
 ) -> None:
-    """Search for faster schedules on this machine. Running it again goes on from where it was."""
+    """Search for faster schedules. Running it again goes on from where it was."""
     from tilewright.cli import tuning
 
     if not model.is_file() or saved.is_saved_model(model):
@@ -190,6 +225,7 @@ def tune(
             threads=threads,
             shapes=parse_pins(shape),
             precision=precision or "float32",
+            cluster=cluster,
             progress=progress,
         )
     tuning.print_result(tuned.report, database)
@@ -198,6 +234,7 @@ def tune(
 
 
 app.command()(compression.compress)
+app.command()(serving.serve)
 
 
 @app.command()

@@ -16,6 +16,7 @@ Target = Annotated[
     str | None,
     typer.Option(
         help="cpu (the default), cuda, opencl, tensorrt, avx2, 'llvm -mcpu=...' and so on."
+        " To compile or export for several CPUs, put commas between them."
     ),
 ]
 Precision = Annotated[

@@ -211,7 +211,8 @@ class Executor(Module):
 
 class GraphModule:
     def __init__(self, module: Executor) -> None:
-        if not isinstance(module, Executor):
+        """It may also be an executor on a remote device."""
+        if not isinstance(module, Module) or not set(_FUNCTIONS) <= module.functions().keys():
             raise Error('GraphModule takes lib["default"](device)')
         self.module = module
         self.get_output, self.load_params = module.get_output, module.load_params

@@ -13,7 +13,12 @@ from tilewright.codegen.gpu.kernel import write_source
 from tilewright.codegen.gpu.nvrtc import compile_cuda
 from tilewright.codegen.llvm.kernel import write_kernel
 from tilewright.errors import Error
-from tilewright.executor.library import FORMAT_VERSION, load_library, threads_from_environment
+from tilewright.executor.library import (
+    FORMAT_VERSION,
+    export_program,
+    load_library,
+    threads_from_environment,
+)
 from tilewright.executor.module import Module
 from tilewright.graph import ir
 from tilewright.graph.dataflow import Graph, credit
@@ -23,7 +28,6 @@ from tilewright.loop.layout import apply_layouts
 from tilewright.loop.stmt import Function, blocks
 from tilewright.ops.operator import TensorType
 from tilewright.program.kernels import scheduled
-from tilewright.runtime import saved
 from tilewright.runtime.gpu.arrays import on_any_device
 from tilewright.runtime.model import Model, load
 from tilewright.target import Target
@@ -73,7 +77,7 @@ class KernelModule(Module):
     def export_library(self, file_name: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         about = {"version": FORMAT_VERSION, "name": self.entry_name, "order": self._order}
         attachments = {"kernel.json": json.dumps(about).encode()}
-        saved.write(replace(self._model.program, attachments=attachments), Path(file_name))
+        export_program(replace(self._model.program, attachments=attachments), file_name, options)
 
 
 def build_kernel(function: Function, target: Target, name: str | None = None) -> KernelModule:

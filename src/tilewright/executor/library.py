@@ -3,12 +3,15 @@
 import itertools
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tilewright import pipeline
+from tilewright.deploy.library import MOST_BYTES, is_library_name, write_library
+from tilewright.deploy.toolchain import NoLinker
 from tilewright.errors import Error
 from tilewright.executor.graph_json import graph_json
 from tilewright.executor.graph_module import Executor
@@ -30,6 +33,7 @@ from tilewright.runtime.context import Array
 from tilewright.runtime.devices import Device
 from tilewright.runtime.model import Model
 from tilewright.runtime.ndarray import NDArray
+from tilewright.runtime.program import Program
 from tilewright.target import Target, parse_target
 
 FORMAT_VERSION = 1
@@ -93,6 +97,8 @@ class Library(Module):
 
     def _executor(self, *devices: Device) -> Executor:
         for device in devices:
+            if type(device) is not Device:
+                raise Error(f"to run on {device}, upload the exported library and load it there")
             device.require()
         own = self.model.device
         fitting = [device for device in devices if device.kind == own.kind]
@@ -101,7 +107,6 @@ class Library(Module):
         return Executor(self, fitting[0] if fitting else own)
 
     def export_library(self, file_name: str | os.PathLike[str], *args: Any, **options: Any) -> None:
-        """Writes a saved model, whatever the name's ending. `load_module` reads it."""
         source = (
             self._source
             if isinstance(self._source, str)
@@ -116,7 +121,27 @@ class Library(Module):
             "source.relay": source.encode(),
             "params.bin": blob.save_param_dict(self.params),
         }
-        saved.write(replace(self.model.program, attachments=attachments), Path(file_name))
+        export_program(replace(self.model.program, attachments=attachments), file_name, options)
+
+
+def export_program(
+    program: Program, name: str | os.PathLike[str], options: Mapping[str, Any]
+) -> None:
+    """A C library if the name and the target suit one, and otherwise a saved model."""
+    path = Path(name)
+    nbytes = program.weight_bytes + sum(len(data) for data in program.attachments.values())
+    if program.is_native and is_library_name(path):
+        try:
+            if nbytes < MOST_BYTES * 0.99:
+                return write_library(program, path, cc=options.get("cc"))
+            reason = "a library holds at most 2 GB"
+        except NoLinker as error:
+            reason = str(error)
+        warnings.warn(
+            f"{path} is a saved model, which only Python can load: {reason}", stacklevel=3
+        )
+    saved.write(program, path)
+    return None
 
 
 def load_library(model: Model, path: Path) -> Library:

@@ -193,7 +193,7 @@ class Apply(Expr):
 _Node = TypeVar("_Node", bound=Expr)
 
 
-def _intern(kind: type[_Node], *args: Any, key: object = None) -> _Node:
+def intern(kind: type[_Node], *args: Any, key: object = None) -> _Node:
     key = key or (kind, *args)
     found: _Node | None = _interned.get(key)
     return _interned.setdefault(key, kind(*args)) if found is None else found
@@ -202,14 +202,14 @@ def _intern(kind: type[_Node], *args: Any, key: object = None) -> _Node:
 def const(value: Any, dtype: str) -> Const:
     with np.errstate(over="ignore"):
         array = np.array(value, dtype)
-    return _intern(Const, array[()], key=(dtype, array.tobytes()))
+    return intern(Const, array[()], key=(dtype, array.tobytes()))
 
 
 TRUE, FALSE = const(True, "bool"), const(False, "bool")
 
 
 def index_value(index: Index) -> Expr:
-    return const(index, "int64") if isinstance(index, int) else _intern(IndexValue, index)
+    return const(index, "int64") if isinstance(index, int) else intern(IndexValue, index)
 
 
 def known_index(value: Expr) -> Index | None:
@@ -229,7 +229,7 @@ def at_most(left: Index, right: Index) -> Expr:
     gap = right - left
     if arith.is_nonnegative(gap):
         return TRUE
-    return FALSE if arith.is_nonnegative(-gap - 1) else _intern(NonNegative, gap)
+    return FALSE if arith.is_nonnegative(-gap - 1) else intern(NonNegative, gap)
 
 
 def below(left: Index, right: Index) -> Expr:
@@ -262,7 +262,7 @@ def load(buffer: Buffer, indices: Sequence[Index], guard: Expr = TRUE) -> Expr:
     assert len(indices) == len(buffer.shape), f"{buffer} takes {len(buffer.shape)} indices"
     if guard is FALSE:
         return const(0, buffer.dtype)
-    return _intern(Load, buffer, tuple(indices), guard)
+    return intern(Load, buffer, tuple(indices), guard)
 
 
 def checked(value: Expr, extent: Index, guard: Expr = TRUE, wraps: bool = True) -> Expr:
@@ -272,7 +272,7 @@ def checked(value: Expr, extent: Index, guard: Expr = TRUE, wraps: bool = True) 
     for index in () if known is None else (known, known + extent * wraps):
         if within(index, extent) is TRUE:
             return index_value(index)
-    return _intern(Checked, value, extent, guard, wraps)
+    return intern(Checked, value, extent, guard, wraps)
 
 
 def cast(value: Expr, dtype: str) -> Expr:
@@ -346,7 +346,7 @@ def apply(op: str, *operands: Operand, dtype: str | None = None) -> Expr:
         simpler = _simplify_logic(op, args)
     elif common == "int64" and len(args) == 2:
         simpler = _simplify_indices(op, *args)
-    return _intern(Apply, op, dtype, args) if simpler is None else simpler
+    return intern(Apply, op, dtype, args) if simpler is None else simpler
 
 
 def _simplify_select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr | None:

@@ -10,7 +10,6 @@ from tilewright.errors import Error, TuningWarning
 from tilewright.graph.dataflow import Graph
 from tilewright.graph.ir import Constant
 from tilewright.loop.stmt import Function
-from tilewright.runtime import system
 from tilewright.schedule import Schedule, Trace
 from tilewright.target import Target
 
@@ -37,8 +36,7 @@ def model_key(graph: Graph) -> str:
 def target_key(target: Target) -> str:
     if gpu := target.gpu:
         return f"{gpu.name} {gpu.processors}-processor {target.precision}"
-    vendor, family = system.cpu_family() if target.isa.runs_here else ("", 0)
-    return f"{target.isa.name} {vendor}-{family} {target.precision}"
+    return f"{target.isa.name} {target.hardware} {target.precision}"
 
 
 class Records:

@@ -1,6 +1,6 @@
 """The frame of one call at a time, and the sizes in it. Concurrent calls each have their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tilewright.errors import Error
 from tilewright.runtime.abi import Frame
 from tilewright.runtime.dtypes import numpy_dtype
-from tilewright.runtime.program import Manifest, Size, TensorSpec
+from tilewright.runtime.program import Manifest, Size, StepInfo, TensorSpec
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -86,8 +86,12 @@ class Context:
         return shape, self.outputs[position][1], address
 
     def _index_error(self, step: int, index: int, extent: int) -> Error:
-        layers = self._manifest.steps[step - 1].layers
-        culprits = ", ".join(
-            [x for x in layers if x.lower().startswith(("gather", "take"))] or layers
-        )
-        return Error(f"{culprits}: index {index} is out of range for an axis of size {extent}")
+        return Error(index_fault(self._manifest.steps[step - 1], index, extent))
+
+
+def index_fault(
+    step: StepInfo, index: object, extent: object, quote: Callable[[str], str] = str
+) -> str:
+    gathers = [x for x in step.layers if x.lower().startswith(("gather", "take"))]
+    culprits = quote(", ".join(gathers or step.layers))
+    return f"{culprits}: index {index} is out of range for an axis of size {extent}"

@@ -44,6 +44,12 @@ class Device:
         if not self.is_cpu:
             driver_for(self)
 
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Any:
+        """An unset array, on a device that is not this machine's CPU."""
+        from tilewright.runtime.gpu.arrays import DeviceArray
+
+        return DeviceArray.unset(shape, dtype, self)
+
     def sync(self) -> None:
         """Every call and copy is over when it returns."""
         self.require()

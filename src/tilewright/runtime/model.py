@@ -16,6 +16,7 @@ class Model:
     """Native code and its weights. Any number of threads may call it at once."""
 
     def __init__(self, program: Program, threads: int | None = None) -> None:
+        program = _best_variant(program)
         self.program, self.device = program, program.device
         self.inputs: tuple[TensorSpec, ...] = tuple(program.manifest.inputs)
         self.outputs: tuple[TensorSpec, ...] = tuple(program.manifest.outputs)
@@ -118,10 +119,16 @@ def _runner_for(program: Program, threads: int) -> Runner:
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Opens a saved model. It holds machine code, so trust it only as you would a library."""
-    program = saved.read(Path(path))
+    program = _best_variant(saved.read(Path(path)))
     if reason := _why_not_here(program) or _why_not_ready(program):
         raise Error(f"{path}: {reason}")
     return Model(program, threads)
+
+
+def _best_variant(program: Program) -> Program:
+    """If none can run, the last is the one that lacks least."""
+    variants = program.every_variant if program.variants else [program]
+    return next((each for each in variants if not _why_not_here(each)), variants[-1])
 
 
 def _why_not_ready(program: Program) -> str | None:

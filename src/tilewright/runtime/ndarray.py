@@ -128,10 +128,13 @@ def empty(shape: Any, dtype: str = "float32", device: Device = CPU) -> NDArray:
 
 
 def array(arr: Any, device: Device = CPU) -> NDArray:
-    from tilewright.runtime.gpu.arrays import DeviceArray
-
-    source, make = handle_on(arr), empty if device.is_cpu else DeviceArray.unset
-    return make(source.shape, source.dtype, device).copyfrom(source)
+    source = handle_on(arr)
+    made = (
+        empty(source.shape, source.dtype)
+        if device.is_cpu
+        else device.allocate(source.shape, source.dtype)
+    )
+    return made.copyfrom(source)
 
 
 class _Capsule:

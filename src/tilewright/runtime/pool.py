@@ -13,7 +13,7 @@ from tilewright.runtime.abi import PoolState, WorkerState
 from tilewright.runtime.program import Program
 
 # After a call each worker spins this long at most, and all of them together only so long.
-_SPIN_NANOSECONDS, _ALL_SPIN_NANOSECONDS = 1_000_000, 6_000_000
+SPIN_NANOSECONDS, ALL_SPIN_NANOSECONDS = 1_000_000, 6_000_000
 
 _pools: weakref.WeakValueDictionary[tuple[bytes, int], "Pool"] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -40,7 +40,7 @@ class Pool:
         self._workers.clear()
         self._state[:] = 0
         self._state[PoolState.THREADS] = self.threads
-        spin = min(_SPIN_NANOSECONDS, _ALL_SPIN_NANOSECONDS // self.threads)
+        spin = min(SPIN_NANOSECONDS, ALL_SPIN_NANOSECONDS // self.threads)
         self._state[PoolState.SPIN_NANOSECONDS] = spin
         system.init_semaphore(self.address + 8 * PoolState.SEMAPHORE)
         self.is_started = False

@@ -1,7 +1,7 @@
 """A compiled model as data: what the compiler makes, and what a saved file holds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,6 +127,18 @@ class Program:
     parts: tuple["Program", ...] = ()
     # Further files that are saved with it, by name.
     attachments: Mapping[str, Any] = field(default_factory=dict)
+    # The same model for other processors.
+    variants: tuple["Program", ...] = ()
+
+    @property
+    def every_variant(self) -> list["Program"]:
+        """Each with the others as its variants. Those that need more of a processor come first."""
+        plain = [replace(x, variants=(), attachments={}) for x in (self, *self.variants)]
+        plain.sort(key=lambda each: -len(each.manifest.features))
+        return [
+            replace(x, variants=tuple(y for y in plain if y is not x), attachments=self.attachments)
+            for x in plain
+        ]
 
     @property
     def is_native(self) -> bool:

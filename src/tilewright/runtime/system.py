@@ -1,6 +1,7 @@
 """Every call to the operating system. This one serves Linux; another system needs only its own."""
 
 import ctypes
+import fcntl
 import functools
 import itertools
 import math
@@ -10,7 +11,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -77,6 +78,24 @@ def l2_cache_bytes() -> int | None:
                     int((cache / "size").read_text().strip().removesuffix("K")) << 10, 2 << 20
                 )
     return None
+
+
+def machine_name() -> str:
+    """The same for every process and container that shares these processors."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return platform.node()
+
+
+@contextmanager
+def machine_to_itself() -> Iterator[None]:
+    """A user's processes that ask for it take turns. One that dies gives it up."""
+    import tempfile
+
+    path = Path(tempfile.gettempdir(), f"tilewright-{os.getuid()}.lock")
+    with open(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def thread_count(requested: int | None) -> int:

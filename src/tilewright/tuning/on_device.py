@@ -4,28 +4,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Self
 
+from tilewright.bench.racing import Result
 from tilewright.errors import Error
-from tilewright.runtime import ndarray
-from tilewright.runtime.context import Array
-from tilewright.runtime.model import Model
-from tilewright.tuning.measuring import Bench, Built, Result
+from tilewright.tuning.measuring import Bench
 from tilewright.tuning.workers import Job
-
-
-class _OnDevice(Built):
-    def __init__(self, model: Model, tensors: list[Array], trace: str) -> None:
-        self.trace, self._model, count = trace, model, len(model.inputs)
-        self._inputs = [ndarray.array(x, model.device) for x in tensors[:count]]
-        self._outputs = tensors[count:]
-
-    def run(self) -> None:
-        outputs = [ndarray.array(x, self._model.device) for x in self._outputs]
-        self._model.bind(self._inputs + outputs)()
-        for own, result in zip(self._outputs, outputs, strict=True):
-            own[...] = result.numpy()
-
-    def seconds(self) -> float:
-        return float(self._model.runner.time_steps(self._inputs).sum())
 
 
 class DeviceTrials(Bench):
@@ -38,9 +20,6 @@ class DeviceTrials(Bench):
 
     def __exit__(self, *exception: object) -> None:
         pass
-
-    def ready(self, model: Model, tensors: list[Array], trace: str) -> Built:
-        return _OnDevice(model, tensors, trace)
 
     def run(
         self, batches: Sequence[Sequence[Job]], deadline: float

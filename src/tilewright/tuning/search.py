@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from tilewright.bench.racing import PROMISING
 from tilewright.database import Database, Trial
 from tilewright.errors import Error
 from tilewright.program.records import target_key
 from tilewright.target import Target
 from tilewright.tuning.learned import Corrector
-from tilewright.tuning.measuring import PROMISING
 from tilewright.tuning.on_device import DeviceTrials
 from tilewright.tuning.tasks import Point, Task, require_host
 from tilewright.tuning.workers import Executor, Job, LocalWorkers
@@ -181,7 +181,9 @@ def executor_for(
     target: Target, tasks: Sequence[Task], threads: int, other_bytes: int
 ) -> LocalWorkers | DeviceTrials:
     return (
-        DeviceTrials(target, threads) if target.gpu else LocalWorkers(tasks, threads, other_bytes)
+        DeviceTrials(target, threads, 0)
+        if target.gpu
+        else LocalWorkers(tasks, threads, other_bytes)
     )
 
 

@@ -106,11 +106,15 @@ class Task:
         return schedule.function, schedule.trace
 
 
-def require_host(target: Target) -> None:
+def require_tunable(target: Target) -> None:
     if target.engine:
         raise Error(
             f"{target.engine} chooses its own kernels; tune for {target.device.kind} instead"
         )
+
+
+def require_host(target: Target) -> None:
+    require_tunable(target)
     target.device.require()
     if not (target.gpu or target.isa.runs_here):
         raise Error(f"tuning measures on this machine, which cannot run {target.isa.name} code")

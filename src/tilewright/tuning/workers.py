@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple, Protocol, Self
 
+from tilewright.bench.racing import Built, Result
 from tilewright.runtime import system
-from tilewright.tuning.measuring import Built, Result
-from tilewright.tuning.on_host import HostBench
+from tilewright.tuning.measuring import Bench
 from tilewright.tuning.tasks import Point, Task
 
 TRIAL_SECONDS = 20.0
@@ -75,7 +75,7 @@ class _Worker:
 
 
 class LocalWorkers:
-    """Use it in a `with`. `threads` and `other_bytes` are those of `HostBench`."""
+    """Use it in a `with`. `threads` and `other_bytes` are those of `Bench`."""
 
     def __init__(self, tasks: Sequence[Task], threads: int, other_bytes: int) -> None:
         self._tasks, self._setting = list(tasks), (threads, other_bytes)
@@ -96,7 +96,7 @@ class LocalWorkers:
         """The life of a worker. It ends when the pipe closes, as when its parent is killed."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         os.environ.update(TILEWRIGHT_CACHE=self._cache.name, TILEWRIGHT_CACHE_MB="8")
-        bench = HostBench(self._tasks[0].target, *self._setting)
+        bench = Bench(self._tasks[0].target, *self._setting)
         # Threads that have just woken often share a core, which would double some of the times.
         system.pin_threads(number)
         waiting: list[tuple[Task, Built, Built]] = []

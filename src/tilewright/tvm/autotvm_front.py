@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright import target as core
+from tilewright.bench.racing import PROMISING
 from tilewright.database import Database
 from tilewright.errors import Error
 from tilewright.executor.history import ApplyChooser
@@ -30,7 +31,6 @@ from tilewright.program.records import Records, target_key, warn
 from tilewright.runtime.files import replacing
 from tilewright.schedule import Trace
 from tilewright.tuning import tasks
-from tilewright.tuning.measuring import PROMISING
 from tilewright.tuning.search import Effort, Search, search_alone
 from tilewright.tvm.meta_schedule_front import measuring_threads
 from tilewright.tvm.targets import Target

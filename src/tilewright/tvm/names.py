@@ -14,6 +14,8 @@ from tilewright.graph.scope_builder import ScopeBuilder
 from tilewright.graph.text import parser
 from tilewright.loop import language, primitives, stmt
 from tilewright.ops.operator import Kind, TensorType
+from tilewright.remote import client
+from tilewright.remote.server import Server
 from tilewright.runtime import devices, ndarray, params
 from tilewright.schedule import ScheduleError, Trace
 from tilewright.target.targets import TAGS
@@ -208,7 +210,12 @@ MODULES: dict[str, Names] = {
     "relay.ty": _RELAY_TYPES,
     "relay.vm": {"compile": front.compile_for_vm},
     # It has no names, but programs import it whether or not they use a remote device.
-    "rpc": {},
+    "rpc": {
+        "Server": Server,
+        "connect": client.connect,
+        "RPCSession": client.Session,
+        "LocalSession": client.local_session,
+    },
     "runtime": _DEVICES
     | _MODULE
     | _PARAMS

@@ -45,7 +45,10 @@ def write_kernel(function: Function, isa: InstructionSet) -> tuple[str, list[Sta
         with module.function(entry, ["ptr", "i64", "i64", "ptr", "ptr"]) as w:
             stages.append(_StageWriter(w, isa, stmt).write(entry))
     uses_dots = any(stage.features for stage in stages)
-    return module.text(_DOT_FEATURES[isa.dot_products] if uses_dots else ""), stages
+    features = [_DOT_FEATURES[isa.dot_products]] if uses_dots else []
+    # LLVM's generic Arm core runs in order, so it would hoist loads until the sums spill.
+    features += ["+disable-latency-sched-heuristic"] * (isa.machine == "aarch64")
+    return module.text(",".join(features)), stages
 
 
 class _StageWriter:

@@ -5,26 +5,14 @@ Kernels have only code and constants, and call nothing but the C library, so few
 
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
 
+from tilewright.runtime.elf import sections_of
 from tilewright.runtime.program import Image
 
 _ALLOCATED, _SYMBOL_TABLE, _RELOCATIONS = 2, 2, 4
 # Each jumps through the eight bytes after it, which the loader fills with a function's address.
 _STUBS = {"x86_64": bytes.fromhex("ff2502000000cccc"), "aarch64": bytes.fromhex("5000005800021fd6")}
-
-
-class _Section(NamedTuple):
-    name: int
-    kind: int
-    flags: int
-    address: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-    entry_size: int
+STUB_BYTES = 16
 
 
 def _low_bits(shift: int) -> Callable[[int, int, int], int]:
@@ -60,9 +48,7 @@ class Linker:
 
     def add(self, elf: bytes) -> dict[str, int]:
         """Appends an object file, and returns where its symbols now are."""
-        (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
-        headers = struct.iter_unpack("<IIQQQQIIQQ", elf[table : table + 64 * count])
-        sections = [_Section(*header) for header in headers]
+        sections = sections_of(elf)
         contents = [elf[section.offset : section.offset + section.size] for section in sections]
         placed = {
             number: self._append(contents[number], max(section.alignment, 64))

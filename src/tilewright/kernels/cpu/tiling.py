@@ -131,6 +131,8 @@ def tile_shapes(p: Problem, target: Target) -> tuple[int, list[tuple[int, int]]]
         each, spare, most = 2, 4, pairing.most_vectors
     elif p.dot == "dot2" or (p.method == "int16" and not isa.has_vnni):
         spare = 2
+    elif isa.machine == "aarch64":
+        spare = 4  # No operand comes from memory, so several loads are under way at once.
     if p.rows == 1 and p.depth * p.columns * p.weight_bytes > 2 * target.l2_bytes:
         most = 2  # Memory feeds a lone row best in small, even steps.
     shapes = [

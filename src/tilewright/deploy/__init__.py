@@ -1,0 +1,1 @@
+"""Makes a C library of a compiled model."""
