@@ -89,7 +89,7 @@ def test_a_worker_measures_on_a_remote_device(cluster, tmp_path, monkeypatch):
         worker(TILEWRIGHT_MEASURE_ON=f"{server.host}:{server.port}")
         trials = tuned(address, tmp_path / "t.db", 10)
     assert trials and not [x.failure for x in trials if x.failure]
-    with pytest.raises(tw.Error, match="no worker that can measure.*cannot be reached"):
+    with pytest.raises(tw.Error, match=r"no worker that can measure.*cannot be reached"):
         tuned(address, tmp_path / "t.db", 10)
 
 

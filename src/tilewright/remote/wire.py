@@ -59,15 +59,17 @@ def frames_of(message: Any, pack: Packer) -> Iterator[bytes]:
 
 
 def _framed(parts: Iterable[Any]) -> Iterator[bytes]:
-    pending = b""
+    pending: list[Any] = []
+    room = FRAME_BYTES
     for part in parts:
-        start = FRAME_BYTES - len(pending)
-        pending += part[:start].tobytes()
-        while len(pending) == FRAME_BYTES:
-            yield pending
-            pending, start = part[start : start + FRAME_BYTES].tobytes(), start + FRAME_BYTES
-    if pending:
-        yield pending
+        left = part.data
+        while len(left) >= room:
+            yield b"".join([*pending, left[:room]])
+            pending, left, room = [], left[room:], FRAME_BYTES
+        pending.append(left)
+        room -= len(left)
+    if room < FRAME_BYTES:
+        yield b"".join(pending)
 
 
 class TooLarge(Error):
@@ -81,8 +83,8 @@ def read_message(link: Link, unpack: Unpacker, most_bytes: float = math.inf) -> 
         if len(first) * FRAME_BYTES > min(most_bytes, 256 * FRAME_BYTES):
             raise TooLarge("a message is too long")
         first.append(link.receive())
-    text, _, rest = b"".join(first).partition(b"\n")
-    left = memoryview(rest)
+    end = first[-1].index(b"\n")
+    text, left = b"".join([*first[:-1], first[-1][:end]]), memoryview(first[-1])[end + 1 :]
 
     def filled(nbytes: int) -> Any:
         nonlocal left, most_bytes
