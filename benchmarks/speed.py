@@ -7,10 +7,10 @@ from collections import defaultdict
 
 import numpy as np
 from models import HEADLINE, draw, model_path
-from peak import multiply_adds_per_second
 
 import tilewright as tw
 from tilewright.bench import timing
+from tilewright.bench.peak import multiply_adds_per_second
 from tilewright.bench.peers import PEERS
 from tilewright.bench.tolerance import FAST_TOLERANCE, allowed_error
 from tilewright.target import PRECISIONS, parse_target

@@ -9,6 +9,7 @@ from tilewright.runtime.model import Model, load
 if TYPE_CHECKING:
     from tilewright.compression.model import compress
     from tilewright.deploy.library import export
+    from tilewright.inspecting.profile import inspect
     from tilewright.pipeline import compile
     from tilewright.remote.client import connect
     from tilewright.tuning.model import tune
@@ -21,6 +22,7 @@ __all__ = [
     "compress",
     "connect",
     "export",
+    "inspect",
     "load",
     "tune",
 ]
@@ -30,6 +32,7 @@ _HOMES = {
     "compress": "compression.model",
     "connect": "remote.client",
     "export": "deploy.library",
+    "inspect": "inspecting.profile",
     "tune": "tuning.model",
 }
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from tilewright import importers
+from tilewright import importers, observing
 from tilewright.database import Database
 from tilewright.errors import Error
 from tilewright.graph.dataflow import Graph
@@ -33,6 +33,7 @@ from tilewright.target import Target, parse_variants
 _OBJECTS_PER_COLLECTION = 50_000
 
 
+@observing.dumped_if_asked()
 def compile(
     model: Any,
     *,
@@ -65,6 +66,7 @@ def compile(
     """
     machines = parse_variants(target, threads, precision)
     graph, nesting = read(model, (example_inputs, example_kwargs, dynamic_shapes), shapes)
+    observing.finished("read", graph)
     first, *others = (
         with_nesting(build_tuned(graph, x, database, progress), nesting) for x in machines
     )
@@ -109,6 +111,7 @@ def with_nesting(program: Program, nesting: Nesting | None) -> Program:
     return replace(program, manifest=replace(program.manifest, nesting=nesting))
 
 
+@observing.dumped_if_asked()
 def build_source(
     graph: Graph,
     target: Target,

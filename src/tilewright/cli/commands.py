@@ -4,12 +4,15 @@ import runpy
 import sys
 import time
 import traceback
+import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tilewright
+from tilewright import observing
 from tilewright.bench import peers, timing
 from tilewright.cli import arrays, compression, serving
 from tilewright.cli.options import (
@@ -24,7 +27,7 @@ from tilewright.cli.options import (
     track,
 )
 from tilewright.database import Database
-from tilewright.errors import Error
+from tilewright.errors import Error, TuningWarning
 from tilewright.runtime import saved
 from tilewright.runtime.model import Model
 from tilewright.runtime.program import TensorSpec
@@ -123,6 +126,9 @@ def run(
         Path | None,
         typer.Option("--output", "-o", help="FILE.npz, or FILE.npy for a single output."),
     ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Name the first node that differs from ONNX Runtime.")
+    ] = False,
     target: Target = None,
     threads: Threads = None,
     shape: Shapes = None,
@@ -133,14 +139,55 @@ def run(
     if output is not None:
         arrays.check_ending(output)
         check_output(output, [model, *(arrays.split(text)[1] for text in inputs or ())])
+    if check and (saved.is_saved_model(model) or model.suffix == ".pt2"):
+        raise Error(f"ONNX Runtime cannot read {model}; give the ONNX file with --check")
     opened = _open(model, target, threads, shape, precision, database)
-    results = opened.run(arrays.read(inputs or (), opened))
+    is_random = check and not inputs
+    feed = timing.random_feed(opened) if is_random else arrays.read(inputs or (), opened)
+    results = opened.run(feed)
     if output is not None:
         arrays.write(output, results)
     for name, array in results.items():
         print(TensorSpec(name, array.dtype.name, array.shape))
-        if output is None:
+        if output is None and not check:
             print(array)
+    if check:
+        from tilewright.cli import checking
+
+        def compile_part(part: Any) -> Model:
+            with warnings.catch_warnings(action="ignore", category=TuningWarning):
+                return _compile(part, target, threads, shape, precision, database)
+
+        checking.check(model, feed, results, precision or "float32", compile_part)
+
+
+@app.command()
+def inspect(
+    model: AnyModel,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="FILE.html: also write a page.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time it.")] = 1,
+    target: Target = None,
+    threads: Threads = None,
+    shape: Shapes = None,
+    precision: Precision = None,
+    database: Tuning = None,
+) -> None:
+    """Show each kernel's layers, time and algorithm, on random inputs unless some are given."""
+    from tilewright.inspecting.profile import recording
+
+    if output is not None:
+        if output.suffix.lower() not in (".html", ".htm"):
+            raise Error(f"{output}: a page's name ends in .html")
+        check_output(output, [*model_files(model), database or model])
+    with observing.observed_by(recording(assembled := list[Any]())):
+        opened = _open(model, target, threads, shape, precision, database)
+    profile = opened.profile(arrays.read(inputs, opened) if inputs else None, seconds)
+    if output is not None:
+        replace(profile, assembled=assembled).save(output, model.name)
+    print(profile)
 
 
 @app.command()
@@ -276,6 +323,26 @@ def tvm(
         raise typer.Exit(1) from None
 
 
+def _compile(
+    source: Any,
+    target: str | None,
+    threads: int | None,
+    shapes: list[str] | None,
+    precision: str | None,
+    database: Path | None,
+) -> Model:
+    pins = parse_pins(shapes)
+    return tilewright.compile(
+        source,
+        target=target or "cpu",
+        threads=threads,
+        shapes=pins,
+        precision=precision or "float32",
+        database=database,
+        progress=track,
+    )
+
+
 def _open(
     path: Path,
     target: str | None,
@@ -285,16 +352,7 @@ def _open(
     database: Path | None,
 ) -> Model:
     if not saved.is_saved_model(path):
-        pins = parse_pins(shapes)
-        return tilewright.compile(
-            path,
-            target=target or "cpu",
-            threads=threads,
-            shapes=pins,
-            precision=precision or "float32",
-            database=database,
-            progress=track,
-        )
+        return _compile(path, target, threads, shapes, precision, database)
     if target or shapes or precision or database:
         raise Error(f"{path} is already compiled, so options for compiling do not apply")
     return tilewright.load(path, threads)

@@ -8,10 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from tilewright import arith, pipeline
-from tilewright.codegen.gpu.dialects import DIALECTS
-from tilewright.codegen.gpu.kernel import write_source
-from tilewright.codegen.gpu.nvrtc import compile_cuda
-from tilewright.codegen.llvm.kernel import write_kernel
 from tilewright.errors import Error
 from tilewright.executor.library import (
     FORMAT_VERSION,
@@ -28,6 +24,7 @@ from tilewright.loop.layout import apply_layouts
 from tilewright.loop.stmt import Function, blocks
 from tilewright.ops.operator import TensorType
 from tilewright.program.kernels import scheduled
+from tilewright.program.listing import listing
 from tilewright.runtime.gpu.arrays import on_any_device
 from tilewright.runtime.model import Model, load
 from tilewright.target import Target
@@ -60,19 +57,10 @@ class KernelModule(Module):
 
     def get_source(self, fmt: str = "ll") -> str:
         """The generated code: LLVM text, CUDA or OpenCL, or with "asm" assembly or PTX."""
-        from tilewright.codegen.llvm.machine import assembly
-
         if self._source is None:
             raise Error("a loaded module has no source")
         function, target = self._source
-        if gpu := target.gpu:
-            text = DIALECTS[gpu.kind].prelude + write_source(scheduled(function, target), gpu).text
-            is_ptx = fmt in ("s", "asm", "ptx") and gpu.capability
-            return compile_cuda(text, gpu.capability).ptx.decode().rstrip("\0") if is_ptx else text
-        text = write_kernel(scheduled(function, target), target.isa)[0]
-        return (
-            assembly(text, target.isa.triple, target.isa.llvm_cpu) if fmt in ("s", "asm") else text
-        )
+        return listing(scheduled(function, target), target, fmt in ("s", "asm", "ptx"))
 
     def export_library(self, file_name: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         about = {"version": FORMAT_VERSION, "name": self.entry_name, "order": self._order}

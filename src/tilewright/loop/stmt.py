@@ -171,6 +171,7 @@ class Function:
     layouts: tuple[Layout, ...] = ()
     is_scheduled: bool = False
     dense: frozenset[Buffer] = frozenset()
+    templates: tuple[str, ...] = ()  # that wrote its body, for people to read
 
     @property
     def params(self) -> tuple[Buffer, ...]:

@@ -1,6 +1,7 @@
 """What an operator is, and how its type rule and fusion kind follow from its definition."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from tilewright.loop.tensor import Tensor, compute, stages
 from tilewright.traversal import post_order
 
 Shape = tuple[Index, ...]
+# Products of sizes must stay far from overflowing. NumPy has no more axes.
+MOST_ELEMENTS, MOST_AXES = 1 << 50, 64
 Attributes = tuple[tuple[str, Any], ...]
 Requirement = tuple[Expr, str]
 
@@ -53,6 +56,10 @@ class TensorType:
     def __post_init__(self) -> None:
         sizes = (n if isinstance(n, arith.IntExpr) else Size(n) for n in self.shape)
         object.__setattr__(self, "shape", tuple(sizes))
+        if len(self.shape) > MOST_AXES:
+            raise Error(f"a tensor has at most {MOST_AXES} axes, not {len(self.shape)}")
+        if math.prod(n for n in self.shape if isinstance(n, int) and n > 0) >= MOST_ELEMENTS:
+            raise Error(f"{self} is too large: a tensor has fewer than 2^50 elements")
 
     @property
     def concrete_shape(self) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright import arith
+from tilewright import arith, observing
 from tilewright.codegen.llvm import runner
 from tilewright.codegen.llvm.linker import Linker
 from tilewright.codegen.llvm.objects import ObjectCompiler
@@ -16,6 +16,7 @@ from tilewright.graph.passes.partition import input_symbols
 from tilewright.program.device_code import DeviceSources
 from tilewright.program.interface import interface_of
 from tilewright.program.kernels import Chooser, KernelMaker
+from tilewright.program.listing import Assembled
 from tilewright.program.steps import StepWriter
 from tilewright.program.table import Place, Table, encode
 from tilewright.progress import Track
@@ -102,11 +103,14 @@ def _assemble(
         work_entry=runner_entries.get(runner.WORK, 0),
     )
     words = np.array(encode(rows, entries), np.int64)
-    return Program(
+    program = Program(
         manifest,
         linker.image(),
         runner_linker.image(),
         words,
         weights,
         linked.files if linked else {},
+        notes=writer.taker.notes,
     )
+    observing.finished("generate and link", Assembled(program, writer.taker.functions, target))
+    return program

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright import arith
+from tilewright import arith, observing
 from tilewright.codegen.llvm.kernel import write_kernel
 from tilewright.codegen.llvm.objects import ObjectCompiler
 from tilewright.codegen.stage import Stage
@@ -16,6 +16,7 @@ from tilewright.graph.passes.fusion import Group
 from tilewright.graph.passes.joins import View
 from tilewright.kernels.default import default_schedule
 from tilewright.loop import primitives
+from tilewright.loop.printer import show
 from tilewright.loop.stmt import Function, blocks
 from tilewright.ops.matmul import matmul
 from tilewright.ops.window import conv
@@ -35,6 +36,10 @@ class Kernel:
     code: str
     flushes_denormals: bool = False
     multiply_adds: int = 0
+    is_tuned: bool = False
+
+    def __str__(self) -> str:
+        return show(self.function)
 
 
 def _is_dense(node: Node) -> bool:
@@ -123,6 +128,7 @@ class KernelMaker:
         chosen = self._choose(function) if self._choose and not function.is_scheduled else None
         if key not in self._made:
             self._made[key] = self._make(function, chosen)
+            observing.finished(f"schedule {function.name}", self._made[key])
         return self._made[key]
 
     def _make(self, function: Function, chosen: Function | None) -> Kernel:
@@ -145,4 +151,5 @@ class KernelMaker:
             code,
             any(primitives.is_float(block.buffer.dtype) for block in sums),
             arith.estimate(sum(products)),
+            chosen is not None,
         )

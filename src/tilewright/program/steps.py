@@ -14,7 +14,9 @@ from tilewright.graph.passes.optimize import optimize
 from tilewright.graph.regions import Branches, Loop
 from tilewright.loop import expr as ex
 from tilewright.loop.expr import Expr
+from tilewright.ops.operator import MOST_ELEMENTS
 from tilewright.program.kernels import Kernel, KernelMaker
+from tilewright.program.notes import NoteTaker
 from tilewright.program.storage import Arena, Launch, Storage
 from tilewright.program.table import Label, Place, Table, address_of
 from tilewright.program.weights import Weights
@@ -22,15 +24,13 @@ from tilewright.progress import Track, untracked
 from tilewright.runtime.abi import Control, Frame
 from tilewright.runtime.program import StepInfo
 
-# Products of measured sizes must stay far from overflowing.
-_MOST_ELEMENTS = 2.0**50
-
 
 class StepWriter:
     def __init__(self, table: Table, maker: KernelMaker) -> None:
         self._table, self._maker = table, maker
         self.weights = Weights()
         self.steps: list[StepInfo] = []
+        self.taker = NoteTaker()
         self.scratch_bytes: dict[Index, None] = {0: None}
         self.arena_bytes: Index = 0
 
@@ -63,11 +63,12 @@ class StepWriter:
             for x, m in graph.requirements.items()
             if not (is_main and table.is_early(x.leaves))
         }
-        if is_main:
-            self.arena_bytes = arenas.pop(None).nbytes
+        main_arena, first_notes = arenas.pop(None) if is_main else None, []
         self._make_ready(arenas.get(None), unchecked, set(unread.values()))
         for group, kernel in launches:
+            first_notes.append(len(self.taker.notes))
             if kernel:
+                self.taker.add(group, kernel, storage)
                 self._launch(group, kernel, storage)
             else:
                 self._region(group, storage)
@@ -75,6 +76,9 @@ class StepWriter:
                 self._read_size(unread[node], storage.place(node), node)
                 arena = arenas.get(unread.pop(node))
                 self._make_ready(arena, unchecked, set(unread.values()))
+        if main_arena:
+            self.arena_bytes = main_arena.nbytes
+            self.taker.add_arena(main_arena, first_notes)
         return [storage.place(node) for node in graph.results.values()]
 
     def _read_size(self, size: Symbol, place: Place, node: Node) -> None:
@@ -98,7 +102,7 @@ class StepWriter:
             for shape in sorted(arena.shapes, key=str)
             if shape
         ]
-        is_sane = ex.all_of(reduce(Expr.__mul__, shape) < _MOST_ELEMENTS for shape in sizes)
+        is_sane = ex.all_of(reduce(Expr.__mul__, shape) < float(MOST_ELEMENTS) for shape in sizes)
         if is_sane is not ex.TRUE:
             table.fail("a tensor is too large", if_negative=Place(table.word_of(is_sane), -1))
         table.control(Control.GROW, address_of(arena.word), arena.nbytes, 0)

@@ -32,6 +32,7 @@ class Arena:
     word: int
     nbytes: Index
     shapes: frozenset[Shape]
+    blocks: Sequence[tuple[Index, Lifetime]]
 
 
 class Storage:
@@ -138,7 +139,8 @@ class Storage:
             word = first_arena if awaited is None and first_arena else table.heap()
             offsets, nbytes = plan_arena(list(held.values()))
             self.places |= {key: Place(word, at) for key, at in zip(held, offsets, strict=True)}
-            arenas[awaited] = Arena(word, nbytes, frozenset(shapes[awaited]))
+            blocks = list(zip(offsets, held.values(), strict=True))
+            arenas[awaited] = Arena(word, nbytes, frozenset(shapes[awaited]), blocks)
         return arenas
 
 

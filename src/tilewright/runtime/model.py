@@ -3,13 +3,16 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import Error
 from tilewright.runtime import saved, system
 from tilewright.runtime.host import HostRunner
 from tilewright.runtime.program import Program, StepInfo, TensorSpec
 from tilewright.runtime.runners import Runner
+
+if TYPE_CHECKING:
+    from tilewright.inspecting.profile import Profile
 
 
 class Model:
@@ -63,6 +66,13 @@ class Model:
         """Runs once, and gives each step of the compiled program with the seconds that it took."""
         seconds = self.runner.time_steps(self._in_order(feed))
         return list(zip(self.program.manifest.steps, seconds.tolist(), strict=True))
+
+    def profile(self, feed: Mapping[str, Any] | None = None, seconds: float = 1) -> "Profile":
+        """Times each kernel, on random inputs unless some are given. Print it, or `save` a page."""
+        # Measuring the peak takes the compiler, which nothing else here needs.
+        from tilewright.inspecting.profile import profile
+
+        return profile(self, feed, seconds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which replaces any old one only when it is whole."""

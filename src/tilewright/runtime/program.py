@@ -1,6 +1,6 @@
 """A compiled model as data: what the compiler makes, and what a saved file holds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -36,6 +36,17 @@ class StepInfo(NamedTuple):
     kernel: str
     layers: list[str]
     multiply_adds: int
+
+
+class KernelNote(NamedTuple):
+    """What a profile shows of a kernel's call, which is so many `steps`. Sizes are typical ones."""
+
+    steps: int = 1
+    algorithm: str = ""
+    is_tuned: bool = False
+    nbytes: int = 0  # that it reads and writes
+    after: Sequence[int] = ()  # the calls whose results it reads
+    blocks: Sequence[Sequence[int]] = ()  # the offset, size and last user of what it allocates
 
 
 @dataclass(frozen=True)
@@ -129,6 +140,7 @@ class Program:
     attachments: Mapping[str, Any] = field(default_factory=dict)
     # The same model for other processors.
     variants: tuple["Program", ...] = ()
+    notes: Sequence[KernelNote] = ()
 
     @property
     def every_variant(self) -> list["Program"]:

@@ -19,6 +19,7 @@ from tilewright.runtime.program import (
     DeviceCode,
     DeviceKernel,
     Image,
+    KernelNote,
     Link,
     Manifest,
     Program,
@@ -68,6 +69,7 @@ def _members(program: Program) -> dict[str, Any]:
         "version": NATIVE_VERSION if is_plain else VERSION,
         "manifest": {k: v for k, v in manifest.items() if v or k not in _SINCE_VERSION_2},
         "attachments": list(program.attachments),
+        "notes": program.notes,
         "imports": {"kernels": program.kernels.imports, "runner": program.runner.imports},
     } | ({} if is_plain else {"files": list(program.files), "variants": len(program.variants)})
     return {
@@ -185,7 +187,10 @@ def _read_program(archive: zipfile.ZipFile, file: _Window, folder: str) -> Progr
         )
     )
     attached = {x: _mapped(archive, file, _ATTACHED + x, 1) for x in description["attachments"]}
-    return Program(manifest, kernels, runner, steps, weights, files, parts, attached, variants)
+    notes = [KernelNote(*note) for note in description.get("notes", ())]
+    return Program(
+        manifest, kernels, runner, steps, weights, files, parts, attached, variants, notes
+    )
 
 
 def _mapped(archive: zipfile.ZipFile, file: _Window, name: str, alignment: int) -> Any:

@@ -120,5 +120,7 @@ def apply_template(
     body = builder.finish()
     changes: dict[Stmt, Body] = dict.fromkeys(stages, ())
     changes[stages[-1]] = body if len(body) <= 1 else (If(ex.TRUE, body),)
-    function = replace(function, packed={**function.packed, **site.packed})
+    method = parameters.get("method", "plain")
+    templates = (*function.templates, name if method == "plain" else f"{name} {method}")
+    function = replace(function, packed={**function.packed, **site.packed}, templates=templates)
     return changed(function, changes), []

@@ -1,5 +1,6 @@
 """The passes that every graph of core operators goes through before it is fused."""
 
+from tilewright import observing
 from tilewright.graph.dataflow import Graph
 from tilewright.graph.passes.activations import recognise_activations
 from tilewright.graph.passes.attention import recognise_attention
@@ -38,4 +39,5 @@ def optimize(graph: Graph) -> Graph:
     for graph_pass, needed in PASSES.items():
         if needed is None or needed & operators:
             graph = graph_pass(graph)
+            observing.finished(graph_pass.__name__, graph)
     return graph

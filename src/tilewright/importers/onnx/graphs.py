@@ -19,6 +19,7 @@ from tilewright.importers.onnx import (  # noqa: F401  (they register)
     contrib,
     control,
     layers,
+    limits,
     optimizers,
     positions,
     quantized,
@@ -37,7 +38,6 @@ from tilewright.importers.onnx.tensors import TensorReader, type_proto
 STANDARD_DOMAINS = ("", "ai.onnx")
 PREVIEW_DOMAINS = ("ai.onnx.preview", "ai.onnx.preview.training")
 OLDEST_OPSET = 7
-MOST_NESTING = 64
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class NodeConverter:
 
     def __init__(self, model: onnx.ModelProto, reader: TensorReader) -> None:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self._reader = reader
+        self._reader, self._budget = reader, limits.ConstantBudget()
+        limits.check_nodes(model.graph.node, self._functions)
 
     def refuse_unsupported(self, nodes: Sequence[NodeProto], opset: int) -> None:
         lacking, seen, pending = Counter[str](), set[object](), list(nodes)
@@ -85,10 +86,9 @@ class NodeConverter:
     def convert(
         self, nodes: Sequence[NodeProto], wanted: Sequence[str], scope: Scope
     ) -> list[Node]:
-        if scope.depth > MOST_NESTING:
-            raise Error(f"functions and branches are nested more than {MOST_NESTING} deep")
-        used = {name for node in nodes for name in _inputs(node)} | set(wanted)
-        for node in _in_order(nodes, scope.values if scope.depth == 0 else {}):
+        limits.check_nesting(scope.depth)
+        used = {name for node in nodes for name in inputs_of(node)} | set(wanted)
+        for node in in_order(nodes, scope.values if scope.depth == 0 else {}):
             source = scope.source or f"{node.op_type} node {node.name or ', '.join(node.output)!r}"
             try:
                 results = self._convert_node(node, used, replace(scope, source=source))
@@ -126,9 +126,9 @@ class NodeConverter:
         attrs = {name: self._value(proto, scope) for name, proto in protos.items()}
         seen = OnnxNode(node.op_type, scope.opset, inputs, attrs, len(node.output))
         results = converter(seen) if users else rounding_once(converter, seen)
-        return dict(
-            zip(node.output, [results] if isinstance(results, Node) else results, strict=False)
-        )
+        results = [results] if isinstance(results, Node) else list(results)
+        self._budget.spend(results, inputs, self._reader.elements)
+        return dict(zip(node.output, results, strict=False))
 
     def _value(self, proto: AttributeProto, scope: Scope) -> Any:
         """A graph becomes a function from the nodes of its inputs to those of its outputs."""
@@ -184,16 +184,16 @@ def _users_converter(node: NodeProto) -> Converter | None:
     return lambda n: op.expand(n.operands, op.attributes(n.attrs))
 
 
-def _inputs(node: NodeProto) -> Iterator[str]:
+def inputs_of(node: NodeProto) -> Iterator[str]:
     """Its branches may use outer values too."""
     yield from node.input
     for graph in (proto.g for proto in node.attribute if proto.type == AttributeProto.GRAPH):
         yield from (output.name for output in graph.output)
         for inner in graph.node:
-            yield from _inputs(inner)
+            yield from inputs_of(inner)
 
 
-def _in_order(nodes: Sequence[NodeProto], given: Mapping[str, Node]) -> list[NodeProto]:
+def in_order(nodes: Sequence[NodeProto], given: Mapping[str, Node]) -> list[NodeProto]:
     """Graph editors often leave nodes out of order."""
     producer: dict[str, int] = {}
     for position, node in enumerate(nodes):
@@ -202,7 +202,7 @@ def _in_order(nodes: Sequence[NodeProto], given: Mapping[str, Node]) -> list[Nod
                 raise Error(f"the value {name!r} is defined twice")
             producer[name] = position
     needs = {
-        k: [producer[x] for x in _inputs(node) if x in producer] for k, node in enumerate(nodes)
+        k: [producer[x] for x in inputs_of(node) if x in producer] for k, node in enumerate(nodes)
     }
     if all(max(earlier, default=-1) < position for position, earlier in needs.items()):
         return list(nodes)

@@ -26,12 +26,12 @@ def import_onnx(source: Source, pins: Pins | None = None) -> Graph:
         return _convert(source, None, pins or {})
     path = Path(source)
     try:
-        return _convert(_read(path), path, pins or {})
+        return _convert(read_model(path), path, pins or {})
     except Error as error:
         raise Error(f"{path}: {error}") from None
 
 
-def _read(path: Path) -> onnx.ModelProto:
+def read_model(path: Path) -> onnx.ModelProto:
     try:
         data = path.read_bytes()
         if data.startswith(b"version https://git-lfs"):

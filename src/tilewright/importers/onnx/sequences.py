@@ -13,6 +13,7 @@ from tilewright.graph import compose
 from tilewright.graph.build import call, reshape, slice_axis
 from tilewright.graph.ir import Constant, Node
 from tilewright.importers.onnx import control, settings  # noqa: F401  (control registers first)
+from tilewright.importers.onnx.limits import MOST_ITEMS
 from tilewright.importers.onnx.node import CONVERTERS, OnnxNode, converts, to_axis, to_int
 from tilewright.importers.onnx.structures import Absent, Structure, TensorSequence
 from tilewright.loop import expr as ex
@@ -108,6 +109,8 @@ def _split(n: OnnxNode) -> Node:
         if each < 1:
             raise Error(f"the parts cannot have a size of {each}")
         starts = range(0, to_int(total, "the length of a sequence"), each)
+        if len(starts) > MOST_ITEMS:
+            raise Error(f"a sequence holds at most {MOST_ITEMS:,} tensors, not {len(starts):,}")
         sizes = [arith.minimum(each, total - start) for start in starts]
     edges = itertools.accumulate([0, *sizes])
     parts = [slice_axis(x, axis, start, size) for start, size in zip(edges, sizes, strict=False)]

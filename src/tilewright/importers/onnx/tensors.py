@@ -38,7 +38,7 @@ class TensorReader:
     """`path` is the model's file, if it came from one."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path
+        self._path, self.elements = path, 0
         self._files: dict[str, Array] = {}
 
     def read(self, tensor: onnx.TensorProto) -> Array:
@@ -46,11 +46,14 @@ class TensorReader:
             dtype = dtype_of(tensor.data_type)
             if min(tensor.dims, default=0) < 0:
                 raise Error("it has a negative size")
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                return self._read_external(tensor, dtype)
-            return numpy_helper.to_array(tensor)
+            is_outside = tensor.data_location == onnx.TensorProto.EXTERNAL
+            array = (
+                self._read_external(tensor, dtype) if is_outside else numpy_helper.to_array(tensor)
+            )
         except (Error, ValueError) as error:
             raise Error(f"cannot read the tensor {tensor.name!r}: {error}") from None
+        self.elements += array.size
+        return array
 
     def _read_external(self, tensor: onnx.TensorProto, dtype: str) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}

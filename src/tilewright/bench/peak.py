@@ -1,4 +1,4 @@
-"""Measures this machine's float32 FMA peak, with a kernel that does nothing else."""
+"""Measures this machine's float32 FMA peak, and the speed of its memory."""
 
 import ctypes
 import time
@@ -15,7 +15,7 @@ from tilewright.loop.stmt import Function
 from tilewright.runtime import system
 from tilewright.target import Target
 
-STEPS = 5_000_000
+STEPS, _BYTES = 5_000_000, 1 << 28
 
 
 def multiply_adds_per_second(target: Target) -> float:
@@ -51,3 +51,14 @@ def multiply_adds_per_second(target: Target) -> float:
 
     with ThreadPoolExecutor(target.threads) as pool:
         return sum(pool.map(best_rate, range(target.threads)))
+
+
+def bytes_per_second(threads: int) -> float:
+    """Of reading more than most caches hold."""
+    parts, times = np.array_split(np.ones(_BYTES // 4, np.int32), threads), []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(5):
+            start = time.perf_counter()
+            list(pool.map(np.max, parts))
+            times.append(time.perf_counter() - start)
+    return _BYTES / min(times)
