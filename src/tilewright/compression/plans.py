@@ -19,6 +19,16 @@ from tilewright.runtime.files import replacing, write_arrays
 
 FORMAT, VERSION = "tilewright compression plan", 1
 
+_DAMAGE = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    zipfile.BadZipFile,
+)
+
 Content = TypeVar("Content")
 
 
@@ -57,7 +67,7 @@ class Plan:
             raise Error(f"{self.path}: {error}") from None
         except OSError as error:
             raise Error(f"{error.filename or self.path}: {error.strerror}") from None
-        except (AttributeError, LookupError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        except _DAMAGE as error:
             raise Error(f"{self.path}: the plan is damaged ({error!r})") from None
 
     def read(

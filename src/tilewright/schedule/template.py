@@ -22,6 +22,8 @@ from tilewright.schedule.tree import (
 
 Template = TypeVar("Template", bound=Callable[..., None])
 _TEMPLATES: dict[str, Callable[..., None]] = {}
+# Code grows with each of these parameters.
+_WRITTEN_OUT, _MOST_WRITTEN_OUT = ("lanes", "rows", "unroll", "vectors", "width"), 1024
 
 
 def template(write: Template) -> Template:
@@ -93,7 +95,21 @@ def is_epilogue(block: Block, anchor: Block) -> bool:
 
 def write_template(builder: Builder, site: Site, name: str, parameters: dict[str, Any]) -> None:
     need(name in _TEMPLATES, f"there is no template {name!r}; they are {list(_TEMPLATES)}")
+    _need_sizes(parameters)
     _TEMPLATES[name](builder, site, **parameters)
+
+
+def _need_sizes(value: Any, name: str = "a size") -> None:
+    """Parameters may come from a file, and a size that overflows would give wrong results."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _need_sizes(item, key)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _need_sizes(item)
+    elif isinstance(value, int | float):
+        most = _MOST_WRITTEN_OUT if name in _WRITTEN_OUT else 1 << 31
+        need(isinstance(value, int) and abs(value) <= most, f"{name} cannot be {value}")
 
 
 def apply_template(

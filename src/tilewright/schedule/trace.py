@@ -33,7 +33,7 @@ class Trace:
                 document["version"],
                 tuple((name, *args) for name, *args in document["steps"]),
             )
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise ScheduleError(f"this is not a trace ({error})") from None
         need(version == VERSION, f"trace version {version} needs a newer Tilewright")
         return Trace(steps)

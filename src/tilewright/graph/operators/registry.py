@@ -105,7 +105,7 @@ class NamedOperator:
             raise Error(f"{self.name} takes {len(self.operands)} operands, not {len(args)}")
         try:
             return self.compose(**dict(zip(self.operands, args, strict=True)), **dict(attributes))
-        except (Error, TypeError, ValueError, IndexError, ArithmeticError) as error:
+        except (Error, AttributeError, TypeError, ValueError, IndexError, ArithmeticError) as error:
             types = ", ".join(str(arg.known_type) for arg in args)
             cause = (
                 error if isinstance(error, Error) else f"{dict(attributes)} do not fit ({error})"
