@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import Net, assert_close, need_module, reference, small_cnn
+from support import Net, assert_close, need_device, need_module, reference, small_cnn
 from tilewright.tvm.contrib import graph_executor
 
 import tilewright as tw
@@ -72,17 +72,19 @@ def assert_all_is_freed(folders):
     assert not left
 
 
-def dense_library(path):
+def dense_library(path, target="llvm"):
     x, w = relay.var("data", shape=(2, 64)), np.random.default_rng(0).random((8, 64), np.float32)
-    lib = relay.build(tvm.IRModule.from_expr(relay.nn.dense(x, relay.const(w))), "llvm")
+    lib = relay.build(tvm.IRModule.from_expr(relay.nn.dense(x, relay.const(w))), target)
     lib.export_library(path)
     return lib, w
 
 
-def test_tvms_flow(remote, tmp_path):
-    lib, w = dense_library(tmp_path / "library.so")
+@pytest.mark.parametrize("kind", ["cpu", "opencl", "cuda"])
+def test_tvms_flow(remote, tmp_path, kind):
+    need_device(kind)
+    lib, w = dense_library(tmp_path / "library.so", kind)
     remote.upload(tmp_path / "library.so")
-    module, device = remote.load_module("library.so"), remote.device("cpu")
+    module, device = remote.load_module("library.so"), remote.device(kind)
     x = np.random.default_rng(1).random((2, 64), np.float32)
     for executor in (
         graph_executor.create(lib.get_graph_json(), module, device),

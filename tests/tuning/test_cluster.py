@@ -93,6 +93,12 @@ def test_a_worker_measures_on_a_remote_device(cluster, tmp_path, monkeypatch):
         tuned(address, tmp_path / "t.db", 10)
 
 
+@pytest.mark.parametrize("address", ["127.0.0.1", "127.0.0.1:port", "ftp://127.0.0.1:1", 8786])
+def test_a_bad_address_is_named(address, tmp_path):
+    with pytest.raises(tw.Error, match="cannot reach the Dask scheduler"):
+        tuned(address, tmp_path / "t.db", 1)
+
+
 @pytest.mark.parametrize("text", ["cpu", "llvm -mcpu=znver5", "aarch64", "cuda -arch=sm_86"])
 def test_a_target_survives_json(text):
     target = parse_target(text, 3)

@@ -39,6 +39,9 @@ class Cluster:
         self._kept: dict[tuple[Task, str], Any] = {}
         self.other_bytes = 0
         try:
+            if self._is_ours:
+                # A client that fails on a bad address then takes 20 s to close.
+                self._dask.comm.resolve_address(cluster)
             options = {"timeout": _SECONDS_TO_CONNECT, "set_as_default": False}
             self._client = self._dask.Client(cluster, **options) if self._is_ours else cluster
         except (OSError, ValueError, TypeError, RuntimeError) as error:
