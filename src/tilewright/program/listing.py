@@ -6,7 +6,6 @@ from tilewright.codegen.gpu.dialects import DIALECTS
 from tilewright.codegen.gpu.kernel import write_source
 from tilewright.codegen.gpu.nvrtc import compile_cuda
 from tilewright.codegen.llvm.kernel import write_kernel
-from tilewright.codegen.llvm.machine import assembly
 from tilewright.loop.stmt import Function
 from tilewright.runtime.program import Program
 from tilewright.target import Target
@@ -14,6 +13,9 @@ from tilewright.target import Target
 
 def listing(function: Function, target: Target, is_assembly: bool) -> str:
     """Of a scheduled function: LLVM text, CUDA or OpenCL, or else assembly or PTX."""
+    # A compile that the cache serves never loads LLVM.
+    from tilewright.codegen.llvm.machine import assembly
+
     if gpu := target.gpu:
         text = DIALECTS[gpu.kind].prelude + write_source(function, gpu).text
         is_ptx = is_assembly and gpu.capability
