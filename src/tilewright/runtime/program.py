@@ -61,13 +61,17 @@ OPENCL_FILE, ONNX_FILE = "kernels.cl", "model.onnx"
 
 
 class DeviceKernel(NamedTuple):
-    """Each letter of `parameters` is a pointer, an image or a number. `file` holds its code."""
+    """Each letter of `parameters` is a pointer, an image or a number. `file` holds its code.
+
+    One that `waits` for earlier launches by itself may be started before they have ended.
+    """
 
     name: str
     threads: int
     parameters: str
     is_checked: bool
     uses_float64: bool
+    waits: bool
     file: str = ""
 
     @property

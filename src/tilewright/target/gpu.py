@@ -32,6 +32,11 @@ class Gpu:
         return self.capability >= 80
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether a launch can start while the one before it runs."""
+        return self.capability >= 90
+
+    @property
     def device(self) -> Device:
         return device(self.kind)
 

@@ -29,6 +29,9 @@ typedef long long i64; typedef unsigned long long u64;
 #define BARRIER __syncthreads()
 #define COMPARE_AND_SWAP atomicCAS
 #define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" :: "l"(address))
+// The next launch may start now, and get as far as its own wait.
+#define WAIT_FOR_INPUTS \\
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")
 #define RESTRICT __restrict__
 #define PARAMETER(type, name, alone) type* alone name
 #define POINTER(type, name)

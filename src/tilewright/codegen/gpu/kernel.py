@@ -10,6 +10,7 @@ from typing import Any
 from tilewright import arith
 from tilewright.arith import Index, Var
 from tilewright.codegen.gpu.dialects import DIALECTS
+from tilewright.codegen.gpu.overlap import split_at_inputs, warming
 from tilewright.codegen.gpu.primitives import c_type
 from tilewright.codegen.gpu.values import Values, index_type
 from tilewright.codegen.gpu.vectors import RAW_TYPES, for_all_lanes, piece_bytes, vector_start
@@ -57,7 +58,7 @@ def write_source(function: Function, gpu: Gpu) -> Source:
     texts, stages, kernels = {}, [], []
     for launch in launches(function, gpu.most_shared_bytes):
         _require_fit(function.name, launch, gpu)
-        writer = _Writer(launch, gpu)
+        writer = _Writer(launch, gpu, {*function.constants, *function.packed})
         text = writer.write()
         entry = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
         texts[entry] = f"KERNEL({launch.threads}) {entry}{text}"
@@ -65,7 +66,7 @@ def write_source(function: Function, gpu: Gpu) -> Source:
         stages.append(Stage(entry, tuple(buffers), tuple(sizes), launch.block.extent))
         kinds = "".join("i" if x.scope == "texture" else "p" for x in buffers) + "n" * len(sizes)
         flags = writer.values.is_checked, "float64" in writer.values.dtypes
-        kernels.append(DeviceKernel(entry, launch.threads, kinds, *flags))
+        kernels.append(DeviceKernel(entry, launch.threads, kinds, *flags, gpu.overlaps_launches))
     # OpenCL compiles all of a model's source together, in which a launch may come up again.
     guarded = (f"#ifndef has_{x}\n#define has_{x}\n{text}\n#endif\n" for x, text in texts.items())
     return Source("".join(guarded), stages, kernels)
@@ -84,7 +85,8 @@ def _require_fit(name: str, launch: Launch, gpu: Gpu) -> None:
 
 
 class _Writer:
-    def __init__(self, launch: Launch, gpu: Gpu) -> None:
+    def __init__(self, launch: Launch, gpu: Gpu, constants: set[Buffer]) -> None:
+        self._gpu, self._constants = gpu, constants
         self._launch, self._lines, self._depth = launch, list[str](), 1
         self._names: dict[Any, str] = {}
         self.operands = operands_of(launch.body)
@@ -116,8 +118,9 @@ class _Writer:
                 parameters.append(f"__{'write' if is_written else 'read'}_only image2d_t {name}")
                 continue
             pointer = f"{'const ' * (not is_written)}{c_type(buffer.dtype)}, {name}"
-            # A compiler may move accesses through a restricted pointer past a barrier.
-            is_alone = not (is_written and buffer in read)
+            # A compiler may move accesses through a restricted pointer past a barrier or wait.
+            is_settled = buffer in self._constants or not self._gpu.overlaps_launches
+            is_alone = buffer not in read if is_written else is_settled
             parameters.append(f"PARAMETER({pointer}, {'RESTRICT' * is_alone})")
             self._line(f"POINTER({pointer})")
         parameters += [f"i64 {self._name(size, 'n')}" for size in sizes]
@@ -125,7 +128,11 @@ class _Writer:
             self._line(f"SHARED {self._array(buffer, 's')}")
         for var, builtin in ((launch.block, "BLOCK"), (launch.thread, "THREAD")):
             self._line(f"{index_type(var)} {self._name(var, builtin.lower())} = {builtin};")
-        self._body(launch.body)
+        early, late = split_at_inputs(launch, self._constants)
+        self._body(early + (warming(launch, self._constants) if self._gpu.capability else ()))
+        if self._gpu.overlaps_launches:
+            self._line("WAIT_FOR_INPUTS;")
+        self._body(late)
         if self.values.is_checked:
             parameters += ["PARAMETER(i64, fault, )", "i64 step"]
             self._lines.insert(0, "  POINTER(i64, fault)")

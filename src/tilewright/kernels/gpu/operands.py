@@ -8,7 +8,7 @@ from tilewright.kernels.access import is_contiguous
 from tilewright.kernels.geometry import geometry_of
 from tilewright.kernels.gpu.formats import FORMATS, QUAD, Format
 from tilewright.loop import expr as ex
-from tilewright.loop.expr import Apply, Buffer, Expr
+from tilewright.loop.expr import Apply, Expr
 from tilewright.loop.rewrite import loads, only_if
 from tilewright.loop.tensor import compute
 from tilewright.schedule.template import Hooks, Site
@@ -34,7 +34,6 @@ class Operands:
     def __init__(self, site: Site) -> None:
         self.site, self.hooks = site, Hooks(site.blocks)
         g = self.geometry = geometry_of(self.hooks.anchor)
-        self.packed: Buffer | None = None
         self.depth = arith.product(g.taps) * g.elements
         self.spacing = getattr(self.hooks.anchor.tag, "spacing", None)
         batch, row, column, k = (
@@ -124,7 +123,7 @@ class Operands:
             return form.rounded(value) if self.is_right_rounded(form, True) else value
 
         shape = (g.batches, arith.ceildiv(g.columns, columns), quads, columns, run)
-        packed = self.packed = self.site.pack(compute("packed", shape, element))
+        packed = self.site.pack(compute("packed", shape, element))
         return lambda batch, column, k, guard: ex.load(
             packed, (batch, column // columns, k // run, column % columns, k % run), guard
         )

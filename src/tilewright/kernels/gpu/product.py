@@ -17,13 +17,12 @@ from tilewright.kernels.gpu.operands import Operands
 from tilewright.kernels.gpu.staging import Loader, Tile, tile_words
 from tilewright.kernels.gpu.threads import items
 from tilewright.loop import expr as ex
-from tilewright.loop import primitives
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
 from tilewright.schedule.template import Site, template
 from tilewright.schedule.tree import need
 
-_SPARE_COLUMNS, _LINE_BYTES, _LEAST_PREFETCHED_CHUNKS = 8, 128, 2
+_SPARE_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -135,12 +134,12 @@ class _Writer:
             )
 
         def fetch(turn: Index) -> None:
-            with b.when(ex.below(turn, count)):
-                for loader, top in zip(loaders, (self.top, self.left), strict=True):
+            # The weights come first, as they need not wait for the launch before.
+            for loader, top in ((loaders[1], self.left), (loaders[0], self.top)):
+                with b.when(ex.below(turn, count)):
                     loader.fetch(top, (first + turn) * t.words)
 
         fetch(0)
-        self._prefetch(first + 1, count - 1)
         with b.loop("chunk", count) as turn:
             for loader, tile in zip(loaders, tiles(turn), strict=True):
                 loader.put(tile)
@@ -149,20 +148,6 @@ class _Writer:
             b.barrier()
             share = t.words // t.slices
             sums.add_product(*tiles(turn), self.slice * share, share)
-
-    def _prefetch(self, first: Index, count: Index) -> None:
-        """Blocks that read the same weights each bring a share of them into the L2 cache."""
-        b, t, packed = self.b, self.tiling, self.operands.packed
-        if packed is None or arith.bounds(count)[1] < _LEAST_PREFETCHED_CHUNKS:
-            return
-        quads, line = t.words // QUAD, _LINE_BYTES // primitives.itemsize(packed.dtype)
-        start = packed.offset((self.batch, self.left // t.columns, first * quads, 0, 0))
-        lines = count * (quads * arith.product(packed.shape[-2:]) // line)
-        threads = arith.ceildiv(self.g.rows, t.rows) * t.threads
-        with b.loop("line", arith.ceildiv(lines, threads)) as turn:
-            number = turn * threads + self.top // t.rows * t.threads + self.thread
-            with b.when(ex.below(number, lines)):
-                b.prefetch(packed, start + number * line)
 
     def _store(self, sums: Sums, number: int) -> None:
         """By way of shared memory, so that the epilogue is written once, and on whole vectors."""

@@ -65,11 +65,13 @@ class DeviceContext(Context):
     def __init__(self, loaded: Loaded) -> None:
         super().__init__(loaded.program.manifest)
         self._loaded, self._driver = loaded, loaded.driver
-        # Kernels that take a word of the frame, or record a fault, find it in this copy.
+        # Kernels that take a word of the frame find it in this copy.
         self._mirror = Block(self._driver, self._words.nbytes)
         self._driver.write(self._mirror.address, self._words)
         self._frame[Frame.FRAME] = self._mirror.address
         self._frame[Frame.WEIGHTS] = loaded.weights.address
+        # The step, index and extent of the first index that is out of range.
+        self._fault = self._driver.mailbox(3) if loaded.is_checked else None
         self._heaps: dict[int, Block] = {}
         self._replays: dict[tuple[Shape, ...], _Replay | None] = {}
         self._last: tuple[object, list[int]] = None, []
@@ -146,8 +148,8 @@ class DeviceContext(Context):
         blocks, self._step, *arguments = self._values(row)
         number = FIRST_DEVICE_KERNEL - row.entry
         kernel = self._loaded.code.kernels[number]
-        if kernel.is_checked:
-            arguments += [self._mirror.address + 8 * Frame.FAULT_STEP, self._step]
+        if kernel.is_checked and self._fault:
+            arguments += [self._fault.address, self._step]
         return Launch(self._loaded.functions[number], kernel, blocks, tuple(arguments))
 
     def _in_frame(self, address: int, nbytes: int = 8) -> Array | None:
@@ -221,18 +223,15 @@ class DeviceContext(Context):
             self._frame[word], self._frame[word + 1] = block.address, block.nbytes
 
     def _finish(self) -> None:
-        if self._loaded.is_checked:
+        if self._fault:
             self._check_indices()
         else:
             self._driver.finish()
 
     def _check_indices(self) -> None:
-        if self._loaded.is_checked:
-            fault, address = np.empty(3, np.int64), self._mirror.address + 8 * Frame.FAULT_STEP
-            self._driver.read(fault, address)
-            if fault[0]:
-                self._driver.write(address, np.zeros_like(fault))
-                raise self._index_error(*fault.tolist())
+        if self._fault and (fault := self._fault.read())[0]:
+            self._fault.clear()
+            raise self._index_error(*fault)
 
     def late_output(self, position: int) -> DeviceArray:
         """After a run, a copy of an output whose size came from data."""

@@ -1,5 +1,6 @@
 """NVIDIA GPUs, through the driver's own interface, in the context that other libraries share."""
 
+import ctypes
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.runtime.context import Array
 from tilewright.runtime.devices import Device
-from tilewright.runtime.gpu.driver import Driver, Launch, OutOfMemory, Recording
+from tilewright.runtime.gpu.driver import Driver, Launch, Mailbox, OutOfMemory, Recording
 from tilewright.runtime.program import Program
 
 _MOST_BLOCKS = 2**31 - 1
@@ -133,6 +134,9 @@ class CudaDriver(Driver):
             self.cu.cuLaunchKernel, launch.function, *sizes, 0, self.stream, table.ctypes.data, 0
         )
 
+    def mailbox(self, words: int) -> Mailbox:
+        return _HostMailbox(self, words)
+
     def finish(self) -> None:
         self.call(self.cu.cuStreamSynchronize, self.stream)
 
@@ -154,6 +158,23 @@ def _parameters(launch: Launch) -> Array:
     return table
 
 
+class _HostMailbox(Mailbox):
+    """Kernels write straight to the host's memory, so that reading it takes no copy."""
+
+    def __init__(self, driver: CudaDriver, words: int) -> None:
+        self._driver, self.address = driver, int(driver.call(driver.cu.cuMemAllocHost, 8 * words))
+        driver.release_with(self, driver.cu.cuMemFreeHost, self.address)
+        self._words = (ctypes.c_int64 * words).from_address(self.address)
+        self.clear()
+
+    def read(self) -> list[int]:
+        self._driver.finish()
+        return self._words[:]
+
+    def clear(self) -> None:
+        ctypes.memset(self.address, 0, ctypes.sizeof(self._words))
+
+
 class _Graph(Recording):
     """One CUDA graph, in which each kernel follows the one before."""
 
@@ -166,9 +187,14 @@ class _Graph(Recording):
         graph = driver.call(cu.cuGraphCreate, 0)
         driver.release_with(self, cu.cuGraphDestroy, graph)
         for launch in launches:
-            before = self._nodes[-1:]
-            node = self._with_node(launch, cu.cuGraphAddKernelNode, graph, before, len(before))
-            self._nodes.append(node)
+            self._nodes.append(self._with_node(launch, cu.cuGraphAddKernelNode, graph, [], 0))
+            if len(self._nodes) > 1:
+                edge = cu.CUgraphEdgeData()
+                if launch.kernel.waits:
+                    edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+                    edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
+                ends = self._nodes[-2:-1], self._nodes[-1:]
+                driver.call(cu.cuGraphAddDependencies, graph, *ends, [edge], 1)
         self._executable = driver.call(cu.cuGraphInstantiate, graph, 0)
         driver.release_with(self, cu.cuGraphExecDestroy, self._executable)
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewright.errors import Error
 from tilewright.runtime.context import Array
 from tilewright.runtime.devices import Device
@@ -39,6 +41,23 @@ class Recording:
     def run(self) -> None:
         for launch in self.launches:
             self.driver.launch(launch)
+
+
+class Mailbox:
+    """Words at `address`, zero at first, in which kernels leave word for the host."""
+
+    def __init__(self, driver: "Driver", words: int) -> None:
+        self._driver, self._block, self._count = driver, Block(driver, 8 * words), words
+        self.address = self._block.address
+        self.clear()
+
+    def read(self) -> list[int]:
+        """Waits for all earlier work."""
+        self._driver.read(words := np.empty(self._count, np.int64), self.address)
+        return list(words.tolist())
+
+    def clear(self) -> None:
+        self._driver.write(self.address, np.zeros(self._count, np.int64))
 
 
 class Driver:
@@ -84,6 +103,9 @@ class Driver:
 
     def finish_others(self) -> None:
         """Waits also for the work of other libraries."""
+
+    def mailbox(self, words: int) -> Mailbox:
+        return Mailbox(self, words)
 
     def record(self, launches: Sequence[Launch]) -> Recording:
         return Recording(self, launches)
