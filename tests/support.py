@@ -144,13 +144,17 @@ def numpy_conv(x, w, window, groups):
     return total.reshape(*total.shape[:-2], -1)
 
 
+def forbid_page(address):
+    size = ctypes.c_size_t(mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), size, 0) == 0
+
+
 def fenced(array, at_end):
     """A copy that touches a forbidden page, so that reaching past that side of it crashes."""
     pages = -(-array.nbytes // mmap.PAGESIZE)
     memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
     for page in (0, pages + 1):
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        forbid_page(memory.ctypes.data + page * mmap.PAGESIZE)
     start = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array

@@ -1,10 +1,17 @@
 """Random graphs of every type, with special values, wherever two oracles agree on the answer."""
 
+import itertools
+import os
 import random
+import signal
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
+from fences import fence_every_buffer
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from support import EFFORT, Net, assert_close, fenced, reference
@@ -12,6 +19,7 @@ from support import EFFORT, Net, assert_close, fenced, reference
 import tilewright as tw
 from tilewright.target import parse_target
 
+COUNT = int(os.environ.get("TILEWRIGHT_FUZZED_GRAPHS", 100 * EFFORT))
 FLOATS = ["float32", "float32", "float32", "float64", "float16"]
 TYPES = [*FLOATS, *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)), "bool"]
 SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 65)
@@ -45,7 +53,8 @@ class Fuzzer:
         shape = [self.pick(SIZES) for _ in range(self.pick((1, 2, 2, 3, 3, 4)))]
         while np.prod(shape) > 5000:
             shape[int(np.argmax(shape))] //= 2
-        self.recent = [self.input(shape, self.pick(TYPES), self.rng.random() < 0.35)]
+        self.is_symbolic = self.rng.random() < 0.35
+        self.recent = [self.input(shape, self.pick(TYPES), self.is_symbolic)]
 
     def array(self, shape, dtype):
         rng, dtype = self.net.rng, np.dtype(dtype)
@@ -75,7 +84,9 @@ class Fuzzer:
         twins = [k for k in twins if self.values[k].dtype == dtype]
         if twins and self.rng.random() < 0.4:
             return self.pick(twins)
-        shape = [self.pick((n, n, 1)) for n in like.shape][self.rng.randint(0, like.ndim) :]
+        # A fixed size would pin the symbol that it meets.
+        shape = [self.pick((n, *[1] * 5) if self.is_symbolic else (n, n, 1)) for n in like.shape]
+        shape = shape[self.rng.randint(0, like.ndim) :]
         return self.input(shape, dtype) if self.pick((0, 1)) else self.array(shape, dtype)
 
     def proposal(self, name, x):
@@ -152,6 +163,8 @@ class Fuzzer:
         is_rounded = bool(self.rounded.intersection(names))
         # Beside an infinite logit both oracles give -inf, where we and torch give NaN.
         is_unsettled = op == "LogSoftmax" and np.isposinf(self.values[name]).any()
+        # Both may drop a NaN from a window, which we and torch keep.
+        is_unsettled |= op == "MaxPool" and np.isnan(self.values[name]).any()
         if is_unsettled or (is_rounded and op in JUMPING):
             return
         result = agreed(op, {x: self.values[x] for x in names}, names, attributes)
@@ -160,6 +173,17 @@ class Fuzzer:
             self.values[made] = result
             if result.dtype.kind == "f" and (is_rounded or op in ROUNDING):
                 self.rounded.add(made)
+
+    def resized_feed(self):
+        """With another value for each symbol."""
+        feed, sizes = dict(self.feed), {}
+        first = self.net.inputs[0]
+        shape = [
+            x.dim_value or sizes.setdefault(x.dim_param, self.pick(SIZES[2:12]))
+            for x in first.type.tensor_type.shape.dim
+        ]
+        feed[first.name] = self.array(shape, feed[first.name].dtype)
+        return feed if sizes and np.prod(shape) < 5000 else None
 
     @property
     def tolerance(self):
@@ -170,19 +194,24 @@ def agreed(op, feed, names, attributes):
     net = Net()
     for name, array in feed.items():
         net.input(array.shape, array.dtype, name)
-    proto = net.model(getattr(net, op)(*names, **attributes))
+    results = agreed_on(net.model(getattr(net, op)(*names, **attributes)), feed)
+    return results and results[0]
+
+
+def agreed_on(proto, feed):
     try:
-        (first,) = reference(proto, feed)
+        results = reference(proto, feed)
         with warnings.catch_warnings(action="ignore"):
-            second = np.asarray(ReferenceEvaluator(proto).run(None, feed)[0])
-        assert_close([second], [first], 2e-3 if first.dtype == "float16" else 1e-6)
+            others = ReferenceEvaluator(proto).run(None, feed)
+        for first, second in zip(results, others, strict=True):
+            assert_close([np.asarray(second)], [first], 2e-3 if first.dtype == "float16" else 1e-6)
     except Exception:  # One refuses it, or they differ.
         return None
-    return first
+    return results
 
 
-@pytest.mark.parametrize("seed", range(100 * EFFORT))
-def test_fuzzed_graph(seed):
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_fuzzed_graph(seed, monkeypatch):
     fuzzer = Fuzzer(seed)
     while len(fuzzer.recent) < 2:
         fuzzer.grow()
@@ -192,10 +221,36 @@ def test_fuzzed_graph(seed):
     options = {"target": fuzzer.pick(TARGETS), "threads": fuzzer.pick((1, 2, 3))}
     options["precision"] = fuzzer.pick(("float32", "float32", "float32", "fast"))
     tolerance = max(fuzzer.tolerance, 2e-3 * (options["precision"] == "fast"))
-    model, expected = tw.compile(fuzzer.net.model(*names), **options), map(fuzzer.values.get, names)
-    expected, late = list(expected), model.program.manifest.late_outputs
-    for at_end in (True, False):
-        feed = {name: fenced(x, at_end) for name, x in fuzzer.feed.items()}
+    if side := fuzzer.pick(("start", "end", "end", None)):
+        fence_every_buffer(monkeypatch, side == "end")
+    model = tw.compile(proto := fuzzer.net.model(*names), **options)
+    cases = [(fuzzer.feed, list(map(fuzzer.values.get, names)))]
+    if not fuzzer.has_specials and (feed := fuzzer.resized_feed()):
+        cases += [(feed, expected)] if (expected := agreed_on(proto, feed)) else []
+    late = model.program.manifest.late_outputs
+    for (feed, expected), at_end in itertools.product(cases, (True, False)):
+        inputs = {name: fenced(x, at_end) for name, x in feed.items()}
         out = {x: fenced(np.zeros_like(y), at_end) for x, y in zip(names, expected, strict=True)}
         out = {x: out[x] for k, x in enumerate(names) if k not in late}
-        assert_close(model.run(feed, out=out).values(), expected, tolerance)
+        try:
+            assert_close(model.run(inputs, out=out).values(), expected, tolerance)
+        except tw.Error as error:
+            # The oracles let a window hang over the end of a short axis.
+            assert feed is not fuzzer.feed and "a window of" in str(error)
+
+
+@pytest.mark.parametrize("overrun", [0, 1])
+def test_the_fences_stop_a_tensor_that_overruns_its_block(overrun):
+    script = f"""
+import numpy as np, pytest, tilewright
+from dataclasses import replace
+from fences import fence_every_buffer, storage
+from support import Net
+fence_every_buffer(pytest.MonkeyPatch(), at_end=True)
+plan, net = storage.plan_arena, Net()
+storage.plan_arena = lambda xs: plan([replace(x, nbytes=x.nbytes - {4 * overrun}) for x in xs])
+hidden = net.CumSum(net.input([5, 7]), np.int64(0))
+tilewright.compile(net.model(net.CumSum(hidden, np.int64(1))))(net.random(5, 7))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1])
+    assert done.returncode == -signal.SIGSEGV * overrun

@@ -15,6 +15,7 @@ import tilewright as tw
 from tilewright import tvm
 from tilewright.bench import timing
 from tilewright.kernels.default import default_schedule
+from tilewright.runtime import saved
 from tilewright.schedule import Schedule
 from tilewright.schedule.trace import Trace
 from tilewright.target import parse_target
@@ -106,6 +107,23 @@ def test_saved_models(tmp_path):
     assert_no_faults(read, cases)
     cases = (data[:-500] + changed_bytes(data[-500:], rng) for _ in range(800 * EFFORT))
     assert_no_faults(read, cases)
+
+
+def test_the_description_in_a_saved_model(tmp_path, monkeypatch):
+    """Under a right checksum. It is only opened: code that runs is trusted."""
+    net, rng, path = Net(), random.Random(0), tmp_path / "net.tw"
+    model = tw.compile(net.model(net.Gather(net.input(["n", 5]), net.input([2], "int64"))))
+    members = saved._members(model.program)
+    good = json.loads(members["model.json"])
+    monkeypatch.setattr(saved, "_members", lambda _: members)
+
+    def read(text):
+        members["model.json"] = text
+        saved.write(model.program, path, durable=False)
+        repr(tw.load(path, 1))
+
+    cases = (json.dumps(changed_tree(good, rng)) for _ in range(1000 * EFFORT))
+    assert_no_faults(read, [*cases, "[" * 100_000])
 
 
 @pytest.mark.parametrize("by_hand", [True, False])

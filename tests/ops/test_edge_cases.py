@@ -145,3 +145,13 @@ def test_repacking_blocked_channels():
     )
     y = tw.compile(net.model(net.Reshape(halves, [2, 10, 2, 2, 2])))(x)
     assert_array_equal(y, x.reshape(2, 5, 2, 2, 2, 2).transpose(0, 1, 4, 2, 3, 5).reshape(y.shape))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_other_lane_of_a_row_that_ends_in_the_first_vector(target):
+    n = Net()
+    rows = n.Gather(n.input([9, 7, "n"], "bool"), np.arange(18) % 7, axis=1)
+    column = n.Cast(n.Unsqueeze(n.Gather(rows, [1], axis=2), [1]), to=1)
+    pooled = n.MaxPool(column, kernel_shape=[1, 1], strides=[2, 2])
+    least = n.ArgMin(n.Cast(pooled, to=3), axis=1)
+    check(n, [n.Cast(least, to=6), least], [{"n": 33}], target=target)

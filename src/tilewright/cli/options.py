@@ -11,6 +11,13 @@ import typer
 from tilewright.errors import Error
 from tilewright.progress import Item
 
+AnyModel = Annotated[
+    Path, typer.Argument(help="An ONNX or .pt2 file, or a model saved by `compile`.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", help="FILE.npy, NAME=FILE.npy or FILE.npz. May be repeated."),
+]
 Threads = Annotated[int | None, typer.Option(help="Default: the cores that this process may use.")]
 Target = Annotated[
     str | None,

@@ -1,52 +1,80 @@
-"""Shows how tuning goes."""
+"""The commands that make and read tuning databases: `tune`, `merge` and `records`."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated
 
-from rich.console import Console
-from rich.live import Live
-from rich.table import Table
-from rich.text import Text
+import typer
 
-from tilewright.tuning.model import Report
-
-_MOST_LIVE_ROWS = 15
-
-
-def _table(report: Report, most_rows: int | None = None) -> Table:
-    title = f"{report.trials} trials in {report.seconds:.0f} s"
-    title += f"; the kernels alone suggest {report.expected_gain:.2f}x"
-    table = Table("kernel", title=title, box=None)
-    for heading in ("calls", "trials", "default µs", "best µs"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for task in report.tasks[:most_rows]:
-        times = (task.default_seconds, task.best_seconds)
-        shown = (f"{seconds * 1e6:.1f}" if task.trials else "" for seconds in times)
-        table.add_row(Text(task.name), str(task.calls), str(task.trials), *shown)
-    return table
+import tilewright
+from tilewright.cli.options import (
+    Precision,
+    Shapes,
+    Target,
+    Threads,
+    check_output,
+    model_files,
+    parse_pins,
+)
+from tilewright.database import Database
+from tilewright.errors import Error
+from tilewright.runtime import saved
 
 
-@contextmanager
-def live_progress() -> Iterator[Callable[[Report], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    # A thread that redraws would disturb the measuring.
-    with Live(
-        "Compiling", console=Console(stderr=True), transient=True, auto_refresh=False
-    ) as live:
-        live.refresh()
-        yield lambda report: live.update(_table(report, _MOST_LIVE_ROWS), refresh=True)
+def tune(
+    model: Annotated[Path, typer.Argument(help="An ONNX or .pt2 file.")],
+    budget: Annotated[float, typer.Option(help="Seconds.")] = 60,
+    database: Annotated[
+        Path | None, typer.Option(help="Default: MODEL with the ending .tuning.db.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Also save the compiled model.")
+    ] = None,
+    target: Target = None,
+    threads: Threads = None,
+    shape: Shapes = None,
+    precision: Precision = None,
+    cluster: Annotated[
+        str | None, typer.Option(help="A Dask scheduler, such as tls://host:8786.")
+    ] = None,
+) -> None:
+    """Search for faster schedules. Running it again goes on from where it was."""
+    from tilewright.cli import tuning_tables
 
-
-def print_result(report: Report, database: Path) -> None:
-    Console().print(_table(report))
-    if report.tuned_kernels:
-        print(
-            f"{report.tuned_kernels} tuned kernel(s) make it {report.measured_gain:.2f}x as fast."
+    if not model.is_file() or saved.is_saved_model(model):
+        raise Error(f"{model} is not an ONNX or .pt2 file")
+    database = database or model.parent / f"{model.stem}.tuning.db"
+    if output is not None:
+        if output.resolve() == database.resolve():
+            raise Error(f"{output} is also the database; choose another --output")
+        check_output(output, [*model_files(model), database])
+    with tuning_tables.live_progress() as progress:
+        tuned = tilewright.tune(
+            model,
+            budget=budget,
+            database=database,
+            target=target or "cpu",
+            threads=threads,
+            shapes=parse_pins(shape),
+            precision=precision or "float32",
+            cluster=cluster,
+            progress=progress,
         )
-    else:
-        print("Nothing clearly beat the default schedules in the whole model, so they stay.")
-    print(f"The records are in {database}.")
+    tuning_tables.print_result(tuned.report, database)
+    if output is not None:
+        tuned.save(output)
+
+
+def merge(
+    database: Annotated[Path, typer.Argument(help="It is made if it does not exist.")],
+    others: Annotated[list[Path], typer.Argument(help="They are left as they are.")],
+) -> None:
+    """Add the records of other tuning databases to one."""
+    for path in others:
+        with Database(path, must_exist=True) as other, Database(database) as opened:
+            opened.merge(other)
+
+
+def records(database: Annotated[Path, typer.Argument(help="A tuning database.")]) -> None:
+    """Print every record of a tuning database as a line of JSON."""
+    with Database(database, must_exist=True) as opened:
+        print(*opened.export(), sep="\n")

@@ -129,10 +129,14 @@ def _runner_for(program: Program, threads: int) -> Runner:
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Opens a saved model. It holds machine code, so trust it only as you would a library."""
-    program = _best_variant(saved.read(Path(path)))
-    if reason := _why_not_here(program) or _why_not_ready(program):
-        raise Error(f"{path}: {reason}")
-    return Model(program, threads)
+    program, threads = saved.read(Path(path)), system.thread_count(threads)
+    try:
+        program = _best_variant(program)
+        if reason := _why_not_here(program) or _why_not_ready(program):
+            raise Error(f"{path}: {reason}")
+        return Model(program, threads)
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        raise Error(f"{path}: its description does not fit its code ({error})") from error
 
 
 def _best_variant(program: Program) -> Program:

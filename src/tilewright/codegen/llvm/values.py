@@ -298,7 +298,9 @@ class ValueWriter:
             x - firsts[0] if x < firsts[0] + self.width else x - firsts[-1] + self.width
             for x in steps
         ]
-        return self.w.shuffle(vectors[0], vectors[-1], picks)
+        # A load that lies wholly outside the buffer is a scalar zero.
+        low, high = (self.w.splat(x, self.width) for x in (vectors[0], vectors[-1]))
+        return self.w.shuffle(low, high, picks)
 
     def _zeros(self) -> Value:
         """What a load reads when its guard is false, so that it needs no branch."""
