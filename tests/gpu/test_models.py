@@ -226,6 +226,13 @@ def test_capsules_beside_torch(dtype):
         assert back.data_ptr() == tensor.data_ptr() and torch.equal(back, tensor)
 
 
+def test_a_tensor_is_described_without_a_capsule():
+    torch = pytest.importorskip("torch")
+    x = torch.ones(3, 4, dtype=torch.int16)[1:].T
+    assert dlpack.peek(x) == (dlpack.read_capsule(x.__dlpack__()), 0)
+    assert dlpack.peek(np.ones(2)) is None
+
+
 def test_a_capsule_keeps_its_owner_and_names_its_device():
     owner = (ctypes.c_char * 8)()
     view, gone = dlpack.View(device("cuda", 3), 1 << 40, (2, 5), "float16"), []

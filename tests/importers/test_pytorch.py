@@ -263,3 +263,11 @@ def test_torch_compile_keeps_mutations_and_views():
         view, doubled = fast(x, y, n)
     view += 1
     assert_same([x, y, doubled], [torch.full((2, 3), 2.0), torch.arange(4.0).sign(), 2 * x.t()])
+
+
+def test_a_tensor_that_is_negated_only_by_a_flag_is_refused():
+    model = tw.compile(torch.nn.ReLU(), example_inputs=(torch.ones(2),))
+    x = torch.tensor([1 + 2j, 3 - 4j]).conj().imag
+    with pytest.raises(tw.Error, match="negated view"):
+        model(x)
+    assert model(x.resolve_neg()).tolist() == [0, 4]

@@ -46,9 +46,12 @@ class Launch:
         return arith.estimate(self.thread.extent)
 
     @property
-    def shared(self) -> list[Buffer]:
+    def shared(self) -> dict[Buffer, int]:
+        """Each with the byte at which it would start, if they lay in a row."""
         declared = (x.buffer for x in statements(self.body) if isinstance(x, Allocate))
-        return list(dict.fromkeys(x for x in declared if x.scope == "shared"))
+        buffers = dict.fromkeys(x for x in declared if x.scope == "shared")
+        starts = itertools.accumulate(map(_shared_bytes, buffers), initial=0)
+        return dict(zip(buffers, starts, strict=False))
 
     @property
     def shared_bytes(self) -> int:

@@ -77,15 +77,15 @@ _lock = threading.Lock()
 
 def driver_for(gpu: Device) -> "Driver":
     """Opens it on first use, or says why it cannot be used."""
-    if gpu not in _drivers:
+    if (driver := _drivers.get(gpu)) is None:
         with _lock:
             try:
-                _drivers[gpu] = _drivers.get(gpu) or _open(gpu)
+                driver = _drivers[gpu] = _drivers.get(gpu) or _open(gpu)
             except Error as error:
                 raise Error(f"cannot use the device {gpu}: {error}") from None
-    if _drivers[gpu].process != os.getpid():
+    if driver.process != os.getpid():
         raise Error(f"{gpu} was opened before this process was forked; start it with 'spawn'")
-    return _drivers[gpu]
+    return driver
 
 
 def _open(gpu: Device) -> "Driver":

@@ -78,13 +78,20 @@ class NDArray:
         return f"<NDArray shape={self.shape}, {self.device}>\n{self.array!r}"
 
 
+def require_plain_sign(tensor: Any) -> Any:
+    """Torch may negate a tensor only by a flag, which DLPack drops."""
+    if hasattr(tensor, "is_neg") and tensor.is_neg():
+        raise ValueError("it is a negated view; pass its resolve_neg()")
+    return tensor
+
+
 def as_numpy(value: Any) -> Array:
     """A view where there can be one."""
     if isinstance(value, NDArray):
         return value.array
     is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
     try:
-        result = np.from_dlpack(value) if is_foreign else np.asarray(value)
+        result = np.from_dlpack(require_plain_sign(value)) if is_foreign else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(
             f"cannot read a {type(value).__name__} as an array on the CPU: {error}"
@@ -102,7 +109,7 @@ def as_array(value: Any, what: str) -> Array:
     if not hasattr(value, "__dlpack__"):
         raise Error(f"{what} is a {type(value).__name__}; pass a NumPy array or a DLPack tensor")
     try:
-        return np.from_dlpack(value)
+        return np.from_dlpack(require_plain_sign(value))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"{what} cannot be read as an array on the CPU: {error}") from None
 

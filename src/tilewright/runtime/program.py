@@ -72,6 +72,7 @@ class DeviceKernel(NamedTuple):
     is_checked: bool
     uses_float64: bool
     waits: bool
+    pool_bytes: int  # of shared memory that it must be given at its launch
     file: str = ""
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.runtime.context import Array, symbolic_sizes
 from tilewright.runtime.devices import Device
-from tilewright.runtime.gpu.arrays import ALIGNMENT, DeviceArray, is_on_cuda, on_any_device, placed
+from tilewright.runtime.gpu.arrays import ALIGNMENT, DeviceArray, on_cuda, placed
 from tilewright.runtime.ndarray import as_array
 from tilewright.runtime.program import Program
 
@@ -61,12 +61,15 @@ class Runner:
 
     def device_for(self, tensors: Sequence[Tensor]) -> Device:
         """Of several GPUs, the one that the inputs are on."""
-        devices = (x.device for x in tensors if isinstance(x, DeviceArray))
-        return next((x for x in devices if x.device_type == self.device.device_type), self.device)
+        for x in tensors:
+            if isinstance(x, DeviceArray) and x.device.device_type == self.device.device_type:
+                return x.device
+        return self.device
 
     def _tensor(self, value: Any, what: str) -> Tensor:
-        is_there = not self.device.is_cpu and (isinstance(value, DeviceArray) or is_on_cuda(value))
-        return on_any_device(value) if is_there else as_array(value, what)
+        if self.device.is_cpu:
+            return as_array(value, what)
+        return value if isinstance(value, DeviceArray) else on_cuda(value) or as_array(value, what)
 
     def tensors(self, inputs: Sequence[Any]) -> list[Tensor]:
         tensors = []

@@ -43,6 +43,8 @@ class Gpu:
 
 # OpenCL's limits are those that its standard promises, or that every recent GPU has.
 GPUS = {"cuda": Gpu("cuda", 80, 108, 1024, 48 << 10), "opencl": Gpu("opencl", 0, 32, 256, 32 << 10)}
+# Every card from sm_80 gives a block this much, so a saved model runs on all later ones.
+_MOST_SHARED_BYTES = 99 << 10
 # Of a common card of each capability.
 _PROCESSORS = {75: 40, 80: 108, 86: 46, 87: 16, 89: 128, 90: 132, 100: 148, 120: 170}
 _LIMITS = {
@@ -68,11 +70,12 @@ def parse_gpu(kind: str, options: Mapping[str, str]) -> Gpu:
     elif kind == "cuda" and gpu.device.exist:
         card = driver_for(gpu.device)
         gpu = replace(gpu, capability=card.capability, processors=card.processors)
+    if gpu.capability >= 80:
+        gpu = replace(gpu, most_shared_bytes=_MOST_SHARED_BYTES)
     for option, (field, least) in _LIMITS.items():
         if option in options:
             if not options[option].isdecimal() or int(options[option]) < least:
                 raise Error(f"-{option} needs a whole number of at least {least}")
             gpu = replace(gpu, **{field: int(options[option])})  # type: ignore[arg-type]
-    # CUDA gives a kernel more than this only if it is asked at each load.
-    most = GPUS["cuda"].most_shared_bytes
+    most = _MOST_SHARED_BYTES if gpu.capability >= 80 else GPUS["cuda"].most_shared_bytes
     return replace(gpu, most_shared_bytes=min(gpu.most_shared_bytes, most))

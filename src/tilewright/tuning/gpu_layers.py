@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.kernels.gpu import tiling
 from tilewright.kernels.gpu.attention import Chunks
+from tilewright.kernels.gpu.cycles import RATES, Problem, Shapes, cycles
 from tilewright.kernels.gpu.default import ELEMENTWISE
 from tilewright.kernels.gpu.operands import Operands
 from tilewright.kernels.gpu.product import Tiling
@@ -46,7 +47,7 @@ class GpuSpace(Space):
         if not self._fits(values):
             return None
         # With no model of these, each departure from the default is expected to cost a little.
-        time = tiling.LAUNCH + self.terms / (_TERMS_PER_CYCLE * self.gpu.processors)
+        time = RATES.launch + self.terms / (_TERMS_PER_CYCLE * self.gpu.processors)
         return Candidate(
             replace(self.layer, parameters=values), time * 1.03 ** len(decisions), values
         )
@@ -63,7 +64,7 @@ class GpuSpace(Space):
 class GpuProductSpace(GpuSpace):
     def __init__(self, layer: Layer, site: Site, target: Target) -> None:
         super().__init__(layer, site, target)
-        self._problem, self._default = tiling.Problem.of(Operands(site)), Tiling(**layer.parameters)
+        self.problem, self._default = Problem.of(Operands(site)), Tiling(**layer.parameters)
         self._tilings = tiling.tilings(self.gpu, self._default.format, self._default.tensor_cores)
         self.knobs = {
             name: sorted({getattr(each, name) for each in self._tilings})
@@ -73,7 +74,7 @@ class GpuProductSpace(GpuSpace):
 
     def candidate(self, decisions: Decisions) -> Candidate | None:
         """Few sizes fit together, so it takes the tiling that is nearest to those asked for."""
-        wanted, p = asdict(self._default) | dict(decisions), self._problem
+        wanted, p = asdict(self._default) | dict(decisions), self.problem
 
         def distance(each: Tiling) -> float:
             gaps = {
@@ -82,13 +83,12 @@ class GpuProductSpace(GpuSpace):
             return sum(gap * (4 if name in decisions else 1) for name, gap in gaps.items())
 
         chosen = min(self._tilings, key=distance) if decisions else self._default
-        splits = min(wanted["splits"], tiling.chunks(p, chosen))
+        splits = min(wanted["splits"], int(Shapes.of([chosen]).chunks(p)[0]))
         values = asdict(chosen := replace(chosen, splits=splits, pack=self._default.pack))
         features = {name: value for name, value in values.items() if not isinstance(value, str)}
         features |= {"all_rows": p.rows, "all_columns": p.columns, "depth": p.depth}
-        return Candidate(
-            replace(self.layer, parameters=values), tiling.cycles(p, chosen, self.gpu), features
-        )
+        (time,) = cycles(p, Shapes.of([chosen]), self.gpu.processors, RATES)
+        return Candidate(replace(self.layer, parameters=values), float(time), features)
 
 
 def gpu_space(layer: Layer, site: Site, target: Target) -> Space:

@@ -41,6 +41,8 @@ from tilewright.runtime.program import DeviceKernel
 from tilewright.target import Gpu
 
 _MOST_NAME_LETTERS = 48
+# CUDA gives a kernel more shared memory than this only as one pool.
+_MOST_DECLARED_BYTES = 48 << 10
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ def write_source(function: Function, gpu: Gpu) -> Source:
         stages.append(Stage(entry, tuple(buffers), tuple(sizes), launch.block.extent))
         kinds = "".join("i" if x.scope == "texture" else "p" for x in buffers) + "n" * len(sizes)
         flags = writer.values.is_checked, "float64" in writer.values.dtypes
-        kernels.append(DeviceKernel(entry, launch.threads, kinds, *flags, gpu.overlaps_launches))
+        launching = gpu.overlaps_launches, writer.pool_bytes
+        kernels.append(DeviceKernel(entry, launch.threads, kinds, *flags, *launching))
     # OpenCL compiles all of a model's source together, in which a launch may come up again.
     guarded = (f"#ifndef has_{x}\n#define has_{x}\n{text}\n#endif\n" for x, text in texts.items())
     return Source("".join(guarded), stages, kernels)
@@ -88,6 +91,7 @@ class _Writer:
     def __init__(self, launch: Launch, gpu: Gpu, constants: set[Buffer]) -> None:
         self._gpu, self._constants = gpu, constants
         self._launch, self._lines, self._depth = launch, list[str](), 1
+        self.pool_bytes = launch.shared_bytes * (launch.shared_bytes > _MOST_DECLARED_BYTES)
         self._names: dict[Any, str] = {}
         self.operands = operands_of(launch.body)
         self.values = Values(DIALECTS[gpu.kind], self._names, self._line)
@@ -124,8 +128,7 @@ class _Writer:
             parameters.append(f"PARAMETER({pointer}, {'RESTRICT' * is_alone})")
             self._line(f"POINTER({pointer})")
         parameters += [f"i64 {self._name(size, 'n')}" for size in sizes]
-        for buffer in launch.shared:
-            self._line(f"SHARED {self._array(buffer, 's')}")
+        self._declare_shared()
         for var, builtin in ((launch.block, "BLOCK"), (launch.thread, "THREAD")):
             self._line(f"{index_type(var)} {self._name(var, builtin.lower())} = {builtin};")
         early, late = split_at_inputs(launch, self._constants)
@@ -137,6 +140,17 @@ class _Writer:
             parameters += ["PARAMETER(i64, fault, )", "i64 step"]
             self._lines.insert(0, "  POINTER(i64, fault)")
         return "\n".join([f"({', '.join(parameters)}) {{", *self._lines, "}"])
+
+    def _declare_shared(self) -> None:
+        if self.pool_bytes:
+            self._line("extern SHARED char pool[];")
+        for buffer, start in self._launch.shared.items():
+            type = c_type(buffer.dtype)
+            self._line(
+                f"{type}* {self._name(buffer, 's')} = ({type}*)(pool + {start});"
+                if self.pool_bytes
+                else f"SHARED {self._array(buffer, 's')}"
+            )
 
     def _array(self, buffer: Buffer, stem: str) -> str:
         size = max(arith.estimate(buffer.size), 1)

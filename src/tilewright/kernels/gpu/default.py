@@ -9,11 +9,12 @@ from tilewright.arith import Index
 from tilewright.kernels.access import is_contiguous, mergeable_run, moving
 from tilewright.kernels.gpu import reductions as reductions  # registers its templates
 from tilewright.kernels.gpu.attention import Chunks
+from tilewright.kernels.gpu.cycles import Problem
 from tilewright.kernels.gpu.formats import QUAD
 from tilewright.kernels.gpu.operands import Operands
 from tilewright.kernels.gpu.thin import MOST_ROWS
 from tilewright.kernels.gpu.threads import THREADS
-from tilewright.kernels.gpu.tiling import Problem, best_tiling
+from tilewright.kernels.gpu.tiling import best_tiling
 from tilewright.kernels.gpu.windows import tile_axes
 from tilewright.kernels.inlining import MOST_FLOAT32_TERMS, inline_producers, is_tiled
 from tilewright.kernels.layers import (

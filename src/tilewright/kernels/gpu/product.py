@@ -53,6 +53,19 @@ class Tiling:
         return tile_words(self.rows, self.words) + tile_words(self.columns, self.words)
 
     @property
+    def held_words(self) -> int:
+        """Of the next chunk, in each thread."""
+        sides = self.rows, self.columns
+        return sum(-(-side * self.words // (QUAD * self.threads)) * QUAD for side in sides)
+
+    @property
+    def registers(self) -> int:
+        """An estimate, for each thread."""
+        fragments = QUAD * (self.down * (1 + self.tensor_cores) + self.across)
+        sums = self.down * self.across * self.spread.unit.sums
+        return sums + fragments + 2 * self.held_words + 24
+
+    @property
     def _result_words(self) -> int:
         return self.slices * self.rows * (self.columns + _SPARE_COLUMNS)
 

@@ -12,7 +12,7 @@ from tilewright.runtime.devices import CPU, Device, driver_for
 from tilewright.runtime.dtypes import numpy_dtype
 from tilewright.runtime.gpu import dlpack
 from tilewright.runtime.gpu.driver import Block
-from tilewright.runtime.ndarray import NDArray, as_numpy
+from tilewright.runtime.ndarray import NDArray, as_numpy, require_plain_sign
 
 # Kernels read and write vectors of this size.
 ALIGNMENT = 16
@@ -24,7 +24,10 @@ class DeviceArray(NDArray):
     def __init__(self, view: dlpack.View, owner: object) -> None:
         self.view, self._owner = view, owner
         self.device, self.address = view.device, view.address
-        self.nbytes = math.prod(view.shape) * numpy_dtype(view.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
 
     @staticmethod
     def unset(shape: tuple[int, ...], dtype: str, device: Device) -> "DeviceArray":
@@ -130,22 +133,34 @@ class DeviceArray(NDArray):
     to_dlpack = __dlpack__
 
 
-def is_on_cuda(value: Any) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == Device.kDLCUDA
+def on_cuda(value: Any) -> DeviceArray | None:
+    """Another library's tensor, with no copy. The work queued on it comes before any of ours."""
+    if isinstance(value, np.ndarray | NDArray) or not hasattr(value, "__dlpack_device__"):
+        return None
+    driver: Any
+    try:
+        if found := dlpack.peek(value):
+            if found[0].device.device_type != Device.kDLCUDA:
+                return None
+            require_plain_sign(value)
+            driver = driver_for(found[0].device)
+            driver.finish_stream(found[1])
+            return DeviceArray(found[0], value)
+        kind, number = value.__dlpack_device__()
+        if kind != Device.kDLCUDA:
+            return None
+        require_plain_sign(value)
+        driver = driver_for(Device(Device.kDLCUDA, int(number)))
+        capsule = value.__dlpack__(stream=int(driver.stream))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise Error(f"a {type(value).__name__} cannot be shared by DLPack: {reason}") from None
+    return DeviceArray(dlpack.read_capsule(capsule), capsule)
 
 
 def on_any_device(value: Any) -> DeviceArray | Array:
-    """With no copy. Work that another library has queued on it comes before any of ours."""
-    if isinstance(value, DeviceArray):
-        return value
-    if isinstance(value, np.ndarray | NDArray) or not is_on_cuda(value):
-        return as_numpy(value)
-    driver: Any = driver_for(Device(Device.kDLCUDA, int(value.__dlpack_device__()[1])))
-    try:
-        capsule = value.__dlpack__(stream=int(driver.stream))
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise Error(f"a {type(value).__name__} cannot be shared by DLPack: {error}") from None
-    return DeviceArray(dlpack.read_capsule(capsule), capsule)
+    """With no copy."""
+    return value if isinstance(value, DeviceArray) else on_cuda(value) or as_numpy(value)
 
 
 def placed(value: DeviceArray | Array, device: Device, alignment: int = ALIGNMENT) -> DeviceArray:

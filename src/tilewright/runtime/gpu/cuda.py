@@ -63,11 +63,11 @@ class CudaDriver(Driver):
 
     def _checked(self, function: Any, *args: Any) -> Any:
         status, *results = function(*args)
+        if not status:
+            return results[0] if results else None
         if status == self.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise OutOfMemory(f"{self.device} has no memory left")
-        if status:
-            raise Error(f"{self.device}: {function.__name__} failed with {status.name}")
-        return results[0] if results else None
+        raise Error(f"{self.device}: {function.__name__} failed with {status.name}")
 
     def __enter__(self) -> None:
         """Makes it this thread's device, for a while: the caller may be using another."""
@@ -77,6 +77,8 @@ class CudaDriver(Driver):
         self.cu.cuCtxPopCurrent()
 
     def call(self, function: Any, *args: Any) -> Any:
+        if self.cu.cuCtxGetCurrent()[1] == self._context:
+            return self._checked(function, *args)
         with self:
             return self._checked(function, *args)
 
@@ -123,15 +125,20 @@ class CudaDriver(Driver):
             image = np.frombuffer(bytes(program.files[f"{name}.{form}"]) + b"\0", np.uint8).copy()
             modules[name] = self.call(cu.cuModuleLoadData, image.ctypes.data)
             self.release_with(owner, cu.cuModuleUnload, modules[name])
-        return [
-            self.call(cu.cuModuleGetFunction, modules[x.file], x.name.encode())
-            for x in code.kernels
-        ]
+        functions, attributes = [], cu.CUfunction_attribute
+        for kernel in code.kernels:
+            function = self.call(cu.cuModuleGetFunction, modules[kernel.file], kernel.name.encode())
+            if kernel.pool_bytes:
+                most = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                self.call(cu.cuFuncSetAttribute, function, most, kernel.pool_bytes)
+            functions.append(function)
+        return functions
 
     def launch(self, launch: Launch) -> None:
-        table, sizes = _parameters(launch), (launch.blocks, 1, 1, launch.kernel.threads, 1, 1)
+        table, kernel = _parameters(launch), launch.kernel
+        sizes = launch.blocks, 1, 1, kernel.threads, 1, 1, kernel.pool_bytes
         self.call(
-            self.cu.cuLaunchKernel, launch.function, *sizes, 0, self.stream, table.ctypes.data, 0
+            self.cu.cuLaunchKernel, launch.function, *sizes, self.stream, table.ctypes.data, 0
         )
 
     def mailbox(self, words: int) -> Mailbox:
@@ -139,6 +146,10 @@ class CudaDriver(Driver):
 
     def finish(self) -> None:
         self.call(self.cu.cuStreamSynchronize, self.stream)
+
+    def finish_stream(self, stream: int) -> None:
+        """Waits for another library's work."""
+        self.call(self.cu.cuStreamSynchronize, stream)
 
     def finish_others(self) -> None:
         self.call(self.cu.cuCtxSynchronize)
@@ -202,6 +213,7 @@ class _Graph(Recording):
         node, table = self.driver.cu.CUDA_KERNEL_NODE_PARAMS(), _parameters(launch)
         node.func, node.kernelParams = launch.function, table.ctypes.data
         node.gridDimX, node.blockDimX = launch.blocks, launch.kernel.threads
+        node.sharedMemBytes = launch.kernel.pool_bytes
         node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
         return self.driver.call(function, *args, node)
 

@@ -1,6 +1,7 @@
 """DLPack capsules for memory that NumPy cannot reach."""
 
 import ctypes
+import functools
 import re
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ for (
     _TYPES[_name] = _CODES[_kind], int(_bits)
 _NAMES = {code: name for name, code in _TYPES.items()}
 
+_device = functools.cache(Device)
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -37,6 +39,23 @@ class _Tensor(ctypes.Structure):
         ("shape", ctypes.POINTER(ctypes.c_int64)),
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Exchange(ctypes.Structure):
+    """The C functions that a library may offer for its tensors."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))),
+        (
+            "current_stream",
+            ctypes.PYFUNCTYPE(
+                ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_uint64)
+            ),
+        ),
     )
 
 
@@ -64,7 +83,29 @@ def device_of(capsule: Any) -> Device:
 
 def read_capsule(capsule: Any) -> View:
     """The memory lasts while the capsule is kept: unused, it frees that itself."""
-    tensor = _tensor_in(capsule)
+    return _view_of(_tensor_in(capsule))
+
+
+@functools.lru_cache(maxsize=64)
+def _exchange_for(kind: type) -> _Exchange | None:
+    """A subclass may keep its data elsewhere, so it does not inherit this."""
+    capsule = vars(kind).get("__dlpack_c_exchange_api__")
+    if type(capsule).__name__ != "PyCapsule":
+        return None
+    exchange = _Exchange.from_address(_pointer_in(capsule, b"dlpack_exchange_api"))
+    return exchange if exchange.major == 1 and exchange.describe else None
+
+
+def peek(value: Any) -> tuple[View, int] | None:
+    """A tensor and the stream that writes it, if its library has a way that needs no capsule."""
+    if (exchange := _exchange_for(type(value))) is None:  # type: ignore[arg-type]
+        return None
+    exchange.describe(value, tensor := _Tensor())
+    exchange.current_stream(tensor.device_type, tensor.device_id, stream := ctypes.c_uint64())
+    return _view_of(tensor), stream.value
+
+
+def _view_of(tensor: _Tensor) -> View:
     if tensor.lanes != 1 or (dtype := _NAMES.get((tensor.code, tensor.bits))) is None:
         raise Error(f"DLPack's element type {tensor.code}, of {tensor.bits} bits, is not supported")
     shape, strides, step = tuple(tensor.shape[: tensor.ndim]), None, 1
@@ -72,7 +113,8 @@ def read_capsule(capsule: Any) -> View:
         if shape[axis] != 1 and tensor.strides[axis] != step:
             strides = tuple(tensor.strides[: tensor.ndim])
         step *= shape[axis]
-    return View(device_of(capsule), tensor.data + tensor.byte_offset, shape, dtype, strides)
+    device = _device(tensor.device_type, tensor.device_id)
+    return View(device, tensor.data + tensor.byte_offset, shape, dtype, strides)
 
 
 class _Memory:

@@ -1,9 +1,8 @@
 """Runs a program whose kernels are on a GPU."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from tilewright.runtime.context import Array
 from tilewright.runtime.devices import Device, driver_for
@@ -11,6 +10,8 @@ from tilewright.runtime.gpu.arrays import DeviceArray, placed
 from tilewright.runtime.gpu.context import DeviceContext, Loaded
 from tilewright.runtime.program import Program
 from tilewright.runtime.runners import Runner, Tensor
+
+Result = TypeVar("Result")
 
 
 class DeviceRunner(Runner):
@@ -20,6 +21,7 @@ class DeviceRunner(Runner):
         super().__init__(program)
         self._loaded: dict[Device, tuple[Loaded, list[DeviceContext]]] = {}
         self._lock = threading.Lock()
+        self._dtypes = [spec.dtype for spec in self.manifest.outputs]
 
     def _on(self, device: Device) -> tuple[Loaded, list[DeviceContext]]:
         driver = driver_for(device)
@@ -31,10 +33,12 @@ class DeviceRunner(Runner):
                 )
         return self._loaded[device]
 
-    @contextmanager
-    def _ready(
-        self, inputs: Sequence[Tensor], out: Mapping[int, Tensor]
-    ) -> Iterator[tuple[DeviceContext, list[DeviceArray]]]:
+    def _with_context(
+        self,
+        inputs: Sequence[Tensor],
+        out: Mapping[int, Tensor],
+        use: Callable[[DeviceContext, list[DeviceArray]], Result],
+    ) -> Result:
         loaded, idle = self._on(device := self.device_for([*inputs, *out.values()]))
         try:
             context = idle.pop()
@@ -44,24 +48,25 @@ class DeviceRunner(Runner):
             context.bind(inputs)
             tensors = [placed(x, device) for x in inputs]
             outputs = [
-                self.output_on(device, shape, dtype.name, out.get(position), tensors)
-                for position, (shape, dtype) in enumerate(context.outputs)
+                self.output_on(device, shape, self._dtypes[position], out.get(position), tensors)
+                for position, (shape, _) in enumerate(context.outputs)
             ]
-            yield context, tensors + outputs
+            return use(context, tensors + outputs)
         finally:
             idle.append(context)
 
     def compute(self, inputs: Sequence[Tensor], out: Mapping[int, Tensor]) -> list[Tensor]:
-        with self._ready(inputs, out) as (context, tensors):
-            context.run(tensors)
-            results: list[Tensor] = list(tensors[len(inputs) :])
-            for position in context.late_outputs:
-                results[position] = context.late_output(position)
-            return results
+        return self._with_context(inputs, out, self._results)
+
+    def _results(self, context: DeviceContext, tensors: list[DeviceArray]) -> list[Tensor]:
+        context.run(tensors)
+        results: list[Tensor] = list(tensors[len(self.manifest.inputs) :])
+        for position in context.late_outputs:
+            results[position] = context.late_output(position)
+        return results
 
     def time_steps(self, inputs: Sequence[Any]) -> Array:
-        with self._ready(self.tensors(inputs), {}) as (context, tensors):
-            return context.run_timed(tensors)
+        return self._with_context(self.tensors(inputs), {}, DeviceContext.run_timed)
 
     def bind(self, tensors: Sequence[Any]) -> Callable[[], object]:
         """Arrays that kernels can use as they are get a context, and a recording, of their own."""
