@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -168,7 +169,10 @@ class Fuzzer:
         if is_unsettled or (is_rounded and op in JUMPING):
             return
         result = agreed(op, {x: self.values[x] for x in names}, names, attributes)
-        if result is not None and result.size < 20_000 and result.ndim < 7:
+        # A window that is longer than its axis gives them nothing, and us and torch an error.
+        if result is None or (op.endswith("Pool") and not result.size):
+            return
+        if result.size < 20_000 and result.ndim < 7:
             self.recent.append(made := getattr(self.net, op)(*names, **attributes))
             self.values[made] = result
             if result.dtype.kind == "f" and (is_rounded or op in ROUNDING):
@@ -235,8 +239,8 @@ def test_fuzzed_graph(seed, monkeypatch):
         try:
             assert_close(model.run(inputs, out=out).values(), expected, tolerance)
         except tw.Error as error:
-            # The oracles let a window hang over the end of a short axis.
-            assert feed is not fuzzer.feed and "a window of" in str(error)
+            # At another size a window may not fit, or a symbol may have to broadcast.
+            assert feed is not fuzzer.feed and re.search("a window of|broadcast", str(error))
 
 
 @pytest.mark.parametrize("overrun", [0, 1])
