@@ -59,7 +59,7 @@ def _untrained_timm(name: str, size: int, batch: int) -> Recipe:
     return build
 
 
-def _encoder(name: str | dict[str, int], tokens: int, batch: int = 1) -> Recipe:
+def encoder_recipe(name: str | dict[str, int], tokens: int, batch: int = 1) -> Recipe:
     """Of a trained model's name, or of the sizes of an untrained BERT."""
 
     def build() -> tuple[Any, dict[str, Any]]:
@@ -88,15 +88,15 @@ HEADLINE: dict[str, Recipe] = {
     "resnet50": _timm("resnet50.a1_in1k"),
     "mobilenet_v2": torchvision_recipe("mobilenet_v2"),
     "efficientnet_b0": torchvision_recipe("efficientnet_b0"),
-    "bert_base": _encoder("google-bert/bert-base-uncased", 128),
-    "minilm": _encoder("sentence-transformers/all-MiniLM-L6-v2", 32),
+    "bert_base": encoder_recipe("google-bert/bert-base-uncased", 128),
+    "minilm": encoder_recipe("sentence-transformers/all-MiniLM-L6-v2", 32),
 }
 
 # The same networks with random weights, which need no download.
 UNTRAINED: dict[str, Recipe] = {
     **{name: torchvision_recipe(name) for name in list(HEADLINE)[:4]},
-    "bert_base": _encoder({}, 128),
-    "minilm": _encoder({"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}, 32),
+    "bert_base": encoder_recipe({}, 128),
+    "minilm": encoder_recipe({"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}, 32),
 }
 
 # Other families: how to build each, and its members.
@@ -117,8 +117,8 @@ FAMILIES: list[tuple[Callable[[str, int, int], Recipe], str]] = [
     (_untrained_timm, "ghostnet_100 ghostnet_130 lcnet_100 mobilenetv4_conv_small"),
     (_untrained_timm, "dla34 hrnet_w18_small cspdarknet53 res2net50_26w_4s"),
     (_untrained_timm, "legacy_xception xception41 rexnet_100 mixnet_s"),
-    (_encoder, "distilbert/distilbert-base-uncased FacebookAI/roberta-base"),
-    (_encoder, "intfloat/e5-small-v2 sentence-transformers/all-mpnet-base-v2"),
+    (encoder_recipe, "distilbert/distilbert-base-uncased FacebookAI/roberta-base"),
+    (encoder_recipe, "intfloat/e5-small-v2 sentence-transformers/all-mpnet-base-v2"),
 ]
 
 
@@ -128,7 +128,7 @@ def draw(seed: int) -> dict[str, Recipe]:
     batches = rng.sample([1, 8] * len(FAMILIES[::2]), len(FAMILIES))
     for (recipe, members), batch in zip(FAMILIES, batches, strict=True):
         name = rng.choice(members.split())
-        low, high = (17, 200) if recipe is _encoder else (97, 260)
+        low, high = (17, 200) if recipe is encoder_recipe else (97, 260)
         size = rng.randrange(low, high if batch == 1 else (low + high) // 2, 2)
         drawn[f"{name.rpartition('/')[2]}_b{batch}_{size}"] = recipe(name, size, batch)
     return drawn
