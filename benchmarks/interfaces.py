@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import torch
 from deployment import c_programs
-from models import encoder_recipe, export, torchvision_recipe
+from models import MINILM, encoder_recipe, export, torchvision_recipe
 
 import tilewright as tw
 from tilewright import tvm
@@ -21,7 +21,6 @@ from tilewright.bench.timing import TOLERANCE, interleaved, relative_error
 from tilewright.remote.server import Server
 from tilewright.tvm import relay
 
-MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 THREADS = 2
 PEER_SCRIPT = """
 import sys, numpy, onnxruntime

@@ -81,6 +81,19 @@ def test_convolution(seed):
     case.check(net.Transpose(y, perm=back) if back else y)
 
 
+@seeds(24)
+def test_weights_that_are_inputs_in_torchs_order(seed):
+    case = Case(seed)
+    net, pick, side = case.net, case.rng.choice, case.rng.choice((0, 0, 1, 3))
+    depth, columns = case.size((*AWKWARD, 300)), case.size((*AWKWARD, 257))
+    if side:
+        x = net.input([1, depth, pick((3, 7)), 9])
+        case.check(net.Conv(x, net.input([columns, depth, side, side]), pads=[side // 2] * 4))
+    else:
+        weights = net.Transpose(net.input([columns, depth]))
+        case.check(net.MatMul(net.input([case.size(AWKWARD), depth]), weights))
+
+
 @seeds(30)
 def test_pooling(seed):
     case = Case(seed)

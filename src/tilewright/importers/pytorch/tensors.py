@@ -1,5 +1,6 @@
 """Torch's tensors and element types, as NumPy's."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ def device_of(module: Any) -> Any:
 
 
 def to_array(tensor: Any) -> Array:
+    with suppress(RuntimeError, TypeError):
+        # The usual case, which a call with live weights meets hundreds of times.
+        if tensor.dtype is torch.float32:
+            return tensor.numpy()  # type: ignore[no-any-return]
     if tensor.is_meta or tensor.layout != torch.strided:
         raise Error("a tensor is sparse, or on the meta device; give dense tensors with values")
     dense = tensor.detach().cpu().resolve_neg()

@@ -11,10 +11,11 @@ for each task: a block of rows, and a run of panels of columns
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from tilewright import arith
-from tilewright.arith import Index
+from tilewright.arith import Index, Var
+from tilewright.kernels.access import is_contiguous
 from tilewright.kernels.cpu.packing import pack
 from tilewright.kernels.cpu.product import LeftReader, Product, Taps, product_of
 from tilewright.kernels.cpu.tile import (
@@ -24,12 +25,17 @@ from tilewright.kernels.cpu.tile import (
     prefetch_start,
     row_tiles,
 )
+from tilewright.kernels.cpu.transposing import copy_matrix
 from tilewright.kernels.inlining import TILED_TYPES
 from tilewright.loop import expr as ex
 from tilewright.loop.builder import Builder
 from tilewright.loop.expr import Buffer, Expr
+from tilewright.loop.rewrite import loads, only_if
 from tilewright.schedule.template import Hooks, Site, template
 from tilewright.schedule.tree import need
+
+# Elements. A longer panel would leave the second-level cache before it is read.
+_MOST_PREFETCHED = 80_000
 
 # Gives the right operand at a tap, a depth and a column of a chunk.
 RightReader = Callable[[Sequence[Index], Index, Index], Expr]
@@ -168,6 +174,8 @@ class _Writer:
 
         if not t.copy_right:
             return in_place
+        if self._deep_right:
+            return self._transposed(in_place, self._steps(chunk), columns)
         copy = b.allocate("right", [*p.taps, t.chunk, t.width], self.dtype, "thread")
         with b.loop("vector", self._vectors(columns)) as vector:
             is_whole = ex.at_most((vector + 1) * t.lanes, columns)
@@ -181,6 +189,30 @@ class _Writer:
                         guard = known.get(condition, ex.below(column, columns))
                         b.store(copy, (*taps, k, column), p.right(batch, taps, *at, guard))
         return lambda taps, k, column: copy[(*taps, k, column)]
+
+    @cached_property
+    def _deep_right(self) -> Callable[[Index, Index], list[ex.Load]] | None:
+        """If each column is one run of memory, it gives the loads that start a column."""
+        p = self.product
+        run, column = Var("run", p.depth * arith.product(p.taps)), Var("column", p.columns)
+        k, *taps = arith.unravel(run.index, [p.depth, *p.taps])
+        sample = p.right(Var("batch", p.batches).index, taps, k, column.index, ex.TRUE)
+        if p.dot.terms > 1 or not is_contiguous(sample, run) or is_contiguous(sample, column):
+            return None
+        return lambda batch, at: loads(p.right(batch, [0] * len(p.taps), 0, at, ex.TRUE))
+
+    def _transposed(self, read: RightReader, steps: Index, columns: Index) -> RightReader:
+        b, p, t = self.b, self.product, self.tiling
+        shape, window = [t.chunk, *p.taps], arith.product(p.taps)
+        room = arith.ceildiv(t.chunk * window, t.lanes) * t.lanes
+        copy = b.allocate("right", [room, t.width], self.dtype, "thread")
+
+        def element(row: Index, column: Index, guard: Expr) -> Expr:
+            k, *taps = arith.unravel(row, shape)
+            return only_if(guard, read(taps, k, column), 0)
+
+        copy_matrix(b, copy, steps * window, self._vectors(columns) * t.lanes, element, t.lanes)
+        return lambda taps, k, column: copy[arith.ravel((k, *taps), shape), column]
 
     def _vectors(self, columns: Index) -> int:
         t = self.tiling
@@ -218,9 +250,24 @@ class _Writer:
         with self.b.loops("tap", self.product.taps) as taps:
             yield taps, range(height)
 
+    def _prefetch_next_panel(
+        self, chunk: _Chunk, tile: Index, taps: Sequence[Index], turn: Index
+    ) -> None:
+        """Of weights that are inputs, a panel is most often one run of memory."""
+        p, t = self.product, self.tiling
+        window, tiles = arith.product(p.taps), arith.ceildiv(self.block_rows, t.rows)
+        if not self._deep_right or arith.bounds(p.depth * window)[1] * t.width > _MOST_PREFETCHED:
+            return
+        shape = self.chunks, tiles, *p.taps, t.chunk // t.unroll
+        turns = arith.ravel((chunk.number, tile, *taps, turn), shape)
+        for first in self._deep_right(chunk.batch, (chunk.panel + 1) * t.width)[:1]:
+            prefetch_share(self.b, first.buffer, first.offset, turns, t.width * t.unroll, tiles)
+
     def _prefetch(self, chunk: _Chunk, tile: Index, taps: Sequence[Index], turn: Index) -> None:
         t, packed = self.tiling, self.packed
-        if packed is not None and t.prefetch:
+        if packed is None and t.prefetch:
+            self._prefetch_next_panel(chunk, tile, taps, turn)
+        elif packed is not None and t.prefetch:
             tiles = arith.ceildiv(self.block_rows, t.rows)
             start = prefetch_start(packed.buffer, (chunk.batch, chunk.panel, chunk.number), tiles)
             turns = arith.ravel((tile, *taps, turn), (1, *self.product.taps, t.chunk // t.unroll))
