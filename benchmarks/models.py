@@ -97,9 +97,7 @@ MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 UNTRAINED: dict[str, Recipe] = {
     **{name: torchvision_recipe(name) for name in list(HEADLINE)[:4]},
     "bert_base": encoder_recipe({}, 128),
-    "minilm": encoder_recipe(
-        {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}, 32
-    ),
+    "minilm": encoder_recipe(MINILM, 32),
 }
 
 # Other families: how to build each, and its members.

@@ -13,7 +13,7 @@ from tilewright.errors import Error
 from tilewright.executor.module import BenchmarkResult, Module
 from tilewright.runtime.context import Array
 from tilewright.runtime.devices import Device
-from tilewright.runtime.ndarray import NDArray, as_numpy
+from tilewright.runtime.ndarray import DistantArray, NDArray, as_numpy
 from tilewright.runtime.program import StepInfo, TensorSpec
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class _Handle:
         self.session.released.append(self.number)
 
 
-class RemoteArray(_Handle, NDArray):
+class RemoteArray(_Handle, DistantArray):
     def __init__(
         self, session: Session, number: int, shape: list[int], dtype: str, device: list[int]
     ) -> None:
@@ -69,23 +69,9 @@ class RemoteArray(_Handle, NDArray):
     def numpy(self) -> Array:
         return self._call("numpy")  # type: ignore[no-any-return]
 
-    asnumpy = numpy
-
-    @property
-    def array(self) -> Array:  # type: ignore[override]
-        """A copy, so it cannot be written."""
-        copy = self.numpy()
-        copy.flags.writeable = False
-        return copy
-
     def copyfrom(self, source_array: Any) -> RemoteArray:
         self._call("copyfrom", source_array)
         return self
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        changed = self.numpy()
-        changed[key] = as_numpy(value)
-        self.copyfrom(changed)
 
     def same_as(self, other: object) -> bool:
         return _is_on(self.session, other) and bool(self._call("same_as", other))

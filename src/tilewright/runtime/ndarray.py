@@ -78,6 +78,30 @@ class NDArray:
         return f"<NDArray shape={self.shape}, {self.device}>\n{self.array!r}"
 
 
+class DistantArray(NDArray):
+    """Its memory is out of NumPy's reach, so a subclass copies it in `numpy` and `copyfrom`."""
+
+    def asnumpy(self) -> Array:
+        return self.numpy()
+
+    @property
+    def array(self) -> Array:  # type: ignore[override]
+        """A copy, so it cannot be written."""
+        copy = self.numpy()
+        copy.flags.writeable = False
+        return copy
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        changed = self.numpy()
+        changed[key] = as_numpy(value)
+        self.copyfrom(changed)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError(f"an array on {self.device} reaches NumPy only as a copy")
+        return np.asarray(self.numpy(), dtype)
+
+
 def require_plain_sign(tensor: Any) -> Any:
     """Torch may negate a tensor only by a flag, which DLPack drops."""
     if hasattr(tensor, "is_neg") and tensor.is_neg():

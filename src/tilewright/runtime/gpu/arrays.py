@@ -12,13 +12,13 @@ from tilewright.runtime.devices import CPU, Device, driver_for
 from tilewright.runtime.dtypes import numpy_dtype
 from tilewright.runtime.gpu import dlpack
 from tilewright.runtime.gpu.driver import Block
-from tilewright.runtime.ndarray import NDArray, as_numpy, require_plain_sign
+from tilewright.runtime.ndarray import DistantArray, NDArray, as_numpy, require_plain_sign
 
 # Kernels read and write vectors of this size.
 ALIGNMENT = 16
 
 
-class DeviceArray(NDArray):
+class DeviceArray(DistantArray):
     """`numpy()` copies it to the host. On CUDA, DLPack shares it with other libraries."""
 
     def __init__(self, view: dlpack.View, owner: object) -> None:
@@ -73,15 +73,6 @@ class DeviceArray(NDArray):
         steps = [step * dtype.itemsize for step in self.view.strides]
         return np.array(as_strided(flat[-first:], self.shape, steps), order="C").view(dtype)
 
-    asnumpy = numpy
-
-    @property
-    def array(self) -> Array:  # type: ignore[override]
-        """A copy, so it cannot be written."""
-        copy = self.numpy()
-        copy.flags.writeable = False
-        return copy
-
     def copyfrom(self, source_array: Any) -> "DeviceArray":
         source, driver = on_any_device(source_array), driver_for(self.device)
         self._require_shape(tuple(source.shape))
@@ -102,18 +93,8 @@ class DeviceArray(NDArray):
             driver.write(self.address, np.asarray(as_numpy(source), numpy_dtype(self.dtype), "C"))
         return self
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        changed = self.numpy()
-        changed[key] = as_numpy(value)
-        self.copyfrom(changed)
-
     def same_as(self, other: object) -> bool:
         return isinstance(other, DeviceArray) and other.view == self.view
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError(f"an array on {self.device} reaches NumPy only as a copy")
-        return np.asarray(self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
         """The work that wrote it is over, so the consumer's stream has nothing to wait for."""
