@@ -80,12 +80,15 @@ def measure(name, folder, remote, seconds):
     expected = peer()
     for interface, call in calls.items():
         assert relative_error([np.asarray(call())], expected) < TOLERANCE, interface
-    times |= interleaved(calls, seconds)
     tw.export(model, folder / "net.so")
-    runs = min(max(int(seconds / times["Python"]), 5), 1000)
-    done = c_programs.run(c_programs.build(folder / "net.so"), feed, runs=runs)
-    assert done.stdout == c_programs.bytes_of(model, feed)
-    times["C"] = statistics.median(map(float, done.stderr.split()[::2])) / 1e3
+    program, in_c = c_programs.build(folder / "net.so"), []
+    assert c_programs.answer(program, feed) == c_programs.bytes_of(model, feed)
+
+    def run_in_c():
+        """It times itself. Its first runs bring the weights in."""
+        in_c.extend(map(float, c_programs.run(program, feed, runs=6).stderr.split()[4::2]))
+
+    times |= interleaved(calls | {"C": run_in_c}, seconds) | {"C": statistics.median(in_c) / 1e3}
     np.savez(data := folder / "x.npz", **feed)
     result = folder / "y.npy"
     processes = {

@@ -55,10 +55,12 @@ def backend(
         )
 
     def call(*args: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return run(*args)
         with torch.no_grad():
             results = run(*args)
         sources = [x for x in args if getattr(x, "requires_grad", False)]
-        if not sources or not torch.is_grad_enabled():
+        if not sources:
             return results
         return [
             _NoGradient.apply([y], *sources) if needs else y
@@ -116,6 +118,7 @@ class _Compiled:
     def __init__(self, module: Any, weights: set[int], settings: Mapping[str, Any]) -> None:
         self._module, self._weights, self._settings = module, weights, settings
         self._stand_ins = list(map(graphs.traced, graphs.outputs_of(module)))
+        self._orders = list(map(_order_of_axes, self._stand_ins))
         self._frozen: dict[int, _Frozen] = {}
         self._models: dict[tuple[tuple[int, int], ...], Model] = {}
         self._freezes = 0
@@ -125,7 +128,10 @@ class _Compiled:
             return list(self._stand_ins)
         model = self._model_for(args)
         results = model.run({x.name: _as_input(args[int(x.name)], model) for x in model.inputs})
-        return [_as_result(results.get(str(k)), like) for k, like in enumerate(self._stand_ins)]
+        return [
+            _as_result(results.get(str(k)), like, self._orders[k])
+            for k, like in enumerate(self._stand_ins)
+        ]
 
     def _model_for(self, args: Sequence[Any]) -> Model:
         changed = {k for k, weight in self._frozen.items() if not weight.matches(args[k])}
@@ -137,7 +143,7 @@ class _Compiled:
             }
             self._models = {}
         # A size cannot be negative, so each negative number gets a model of its own.
-        numbers = tuple((k, x) for k, x in enumerate(args) if isinstance(x, int) and x < 0)
+        numbers = tuple([(k, x) for k, x in enumerate(args) if type(x) is int and x < 0])
         if numbers not in self._models:
             fixed = dict(numbers) | {k: weight.tensor for k, weight in self._frozen.items()}
             threads = self._settings["threads"]
@@ -154,15 +160,24 @@ def _as_input(value: Any, model: Model) -> Any:
     return np.array(value) if isinstance(value, bool | float) else np.empty((value, 0), np.uint8)
 
 
-def _as_result(array: Any, like: Any) -> Any:
+def _order_of_axes(like: Any) -> list[int] | None:
+    """As they lay in memory when it was traced, unless that is the usual order."""
+    traced = like.stride() if isinstance(like, torch.Tensor) else ()
+    strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in traced]
+    if None in strides or 0 in strides or strides == sorted(strides, reverse=True):
+        return None
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+def _as_result(array: Any, like: Any, order: list[int] | None) -> Any:
     """Torch rebuilds views from strides, so a result takes the order of axes that was traced."""
     if array is None or not isinstance(like, torch.Tensor):
         return None if array is None else np.asarray(array).item()
-    result = (torch.from_dlpack if isinstance(array, NDArray) else to_tensor)(array).to(like.device)
-    strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in like.stride()]
-    if None in strides or 0 in strides or strides == sorted(strides, reverse=True):
+    is_distant = isinstance(array, NDArray)
+    result = (torch.from_dlpack if is_distant else to_tensor)(array)
+    if is_distant or not like.is_cpu:
+        result = result.to(like.device)
+    if order is None:
         return result
-    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-    return torch.empty_permuted(
-        result.shape, order, dtype=result.dtype, device=result.device
-    ).copy_(result)
+    options = {"dtype": result.dtype, "device": result.device}
+    return torch.empty_permuted(result.shape, order, **options).copy_(result)
