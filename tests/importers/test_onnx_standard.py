@@ -1,4 +1,7 @@
-"""The ONNX standard's own node tests. TILEWRIGHT_ALL_NODE_TESTS=1 runs all, not a sample."""
+"""The ONNX standard's own node tests. TILEWRIGHT_ALL_NODE_TESTS=1 runs all, not a sample.
+
+On a GPU that runs the whole sample, and TILEWRIGHT_ALL_NODE_TESTS=gpu runs all there too.
+"""
 
 import os
 import random
@@ -15,7 +18,7 @@ from support import EFFORT, each_gpu, reference
 import tilewright as tw
 from tilewright import onnx_backend
 
-RUNS_ALL = os.environ.get("TILEWRIGHT_ALL_NODE_TESTS") == "1"
+RUNS_ALL = os.environ.get("TILEWRIGHT_ALL_NODE_TESTS", "")
 LEAST_SHARE_PASSED = 0.96
 
 CASES = {case.name: case for case in all_cases()}
@@ -68,7 +71,7 @@ def passes(name, target):
     return False
 
 
-@pytest.mark.skipif(RUNS_ALL, reason="the full run includes the sample")
+@pytest.mark.skipif(bool(RUNS_ALL), reason="the full run includes the sample")
 def test_a_sample_of_the_cases():
     # A sample may fall a little short of the whole by chance.
     assert_pass_rate(SAMPLE, LEAST_SHARE_PASSED - 0.04)
@@ -85,7 +88,8 @@ def test_every_case():
 @pytest.mark.timeout(900)
 def test_the_cases_on_a_gpu(gpu, share):
     """Whatever passes on the CPU must pass there."""
-    for name in sorted(CASES)[share::4] if RUNS_ALL else SAMPLE[share::16]:
+    names = sorted(CASES) if RUNS_ALL == "gpu" else SAMPLE
+    for name in names[share :: 4 if RUNS_ALL else 16]:
         assert passes(name, gpu) or not passes(name, "cpu"), name
 
 

@@ -10,7 +10,7 @@ from support import EFFORT, Net, assert_close, run_function, small_cnn, small_tr
 from tilewright import pipeline
 from tilewright.graph.passes.optimize import optimize
 from tilewright.schedule import Schedule, Trace
-from tilewright.target import parse_target
+from tilewright.target import INSTRUCTION_SETS, parse_target
 from tilewright.tuning.learned import Corrector
 from tilewright.tuning.tasks import Task, extract_tasks
 from tilewright.tvm import te
@@ -77,3 +77,14 @@ def test_the_learned_model_finds_what_the_analytic_one_lacks():
     corrector = Corrector()
     corrector.learn([(task, *pair) for pair in zip(truth[:80], drawn, strict=False)])
     np.testing.assert_allclose(np.exp(corrector.predict(task, drawn[80:])), truth[80:], rtol=0.1)
+
+
+@pytest.mark.parametrize("target", INSTRUCTION_SETS)
+@pytest.mark.parametrize("channels", [8, 24, 72, 200])
+def test_every_instruction_sets_default_is_in_its_space(target, channels):
+    net = Net()
+    x = net.Conv(net.input([1, 4, 10, 10]), net.random(channels, 4, 1, 1))
+    outputs = net.GlobalAveragePool(x), net.MaxPool(x, kernel_shape=[3, 3])
+    graph = optimize(pipeline.read(net.model(*outputs), [None] * 3, None)[0])
+    tasks = extract_tasks(graph, parse_target(target, 2))[0]
+    assert tasks and all(task.point({}).signature == task.default.signature for task in tasks)

@@ -36,8 +36,10 @@ class LayerSpace(Space):
     def candidate(self, decisions: Decisions) -> Candidate | None:
         values = self.layer.parameters | dict(decisions)
         for rows in (name for name in values if name.endswith("rows")):
-            across = values[rows.replace("rows", "vectors")]
-            if (values[rows] + 1) * across >= self.target.isa.registers:
+            vectors = rows.replace("rows", "vectors")
+            # The default's tile counts its registers more closely, and always stands.
+            is_changed = rows in decisions or vectors in decisions
+            if is_changed and (values[rows] + 1) * values[vectors] >= self.target.isa.registers:
                 return None
         # With no model of these, each departure from the default is expected to cost a little.
         time = self.terms / self.target.lanes() / self.target.threads * 1.03 ** len(decisions)

@@ -44,7 +44,7 @@ class GpuSpace(Space):
 
     def candidate(self, decisions: Decisions) -> Candidate | None:
         values = self.layer.parameters | dict(decisions)
-        if not self._fits(values):
+        if decisions and not self._fits(values):
             return None
         # With no model of these, each departure from the default is expected to cost a little.
         time = RATES.launch + self.terms / (_TERMS_PER_CYCLE * self.gpu.processors)
