@@ -94,6 +94,13 @@ def test_weights_that_are_inputs_in_torchs_order(seed):
         case.check(net.MatMul(net.input([case.size(AWKWARD), depth]), weights))
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_weights_whose_rows_are_chosen_by_data(target):
+    net = Net()
+    rows = net.Gather(net.input([70, 40]), net.input([37], "int64"))
+    check(net, net.MatMul(net.input([19, 40]), net.Transpose(rows)), target=target)
+
+
 @seeds(30)
 def test_pooling(seed):
     case = Case(seed)

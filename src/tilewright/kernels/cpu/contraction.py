@@ -260,7 +260,9 @@ class _Writer:
             return
         shape = self.chunks, tiles, *p.taps, t.chunk // t.unroll
         turns = arith.ravel((chunk.number, tile, *taps, turn), shape)
-        for first in self._deep_right(chunk.batch, (chunk.panel + 1) * t.width)[:1]:
+        first, *others = self._deep_right(chunk.batch, (chunk.panel + 1) * t.width)
+        # Past the last panel, an index from data would itself be read out of range.
+        if not others:
             prefetch_share(self.b, first.buffer, first.offset, turns, t.width * t.unroll, tiles)
 
     def _prefetch(self, chunk: _Chunk, tile: Index, taps: Sequence[Index], turn: Index) -> None:
