@@ -18,7 +18,8 @@ from support import EFFORT, each_gpu, reference
 import tilewright as tw
 from tilewright import onnx_backend
 
-RUNS_ALL = os.environ.get("TILEWRIGHT_ALL_NODE_TESTS", "")
+EXTENT = os.environ.get("TILEWRIGHT_ALL_NODE_TESTS")
+RUNS_ALL = EXTENT in ("1", "gpu")
 LEAST_SHARE_PASSED = 0.96
 
 CASES = {case.name: case for case in all_cases()}
@@ -71,7 +72,7 @@ def passes(name, target):
     return False
 
 
-@pytest.mark.skipif(bool(RUNS_ALL), reason="the full run includes the sample")
+@pytest.mark.skipif(RUNS_ALL, reason="the full run includes the sample")
 def test_a_sample_of_the_cases():
     # A sample may fall a little short of the whole by chance.
     assert_pass_rate(SAMPLE, LEAST_SHARE_PASSED - 0.04)
@@ -88,7 +89,7 @@ def test_every_case():
 @pytest.mark.timeout(900)
 def test_the_cases_on_a_gpu(gpu, share):
     """Whatever passes on the CPU must pass there."""
-    names = sorted(CASES) if RUNS_ALL == "gpu" else SAMPLE
+    names = sorted(CASES) if EXTENT == "gpu" else SAMPLE
     for name in names[share :: 4 if RUNS_ALL else 16]:
         assert passes(name, gpu) or not passes(name, "cpu"), name
 

@@ -101,6 +101,15 @@ def test_weights_whose_rows_are_chosen_by_data(target):
     check(net, net.MatMul(net.input([19, 40]), net.Transpose(rows)), target=target)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_weights_whose_rows_are_chosen_by_a_range(target):
+    net = Net()
+    table, x = net.input(["n", 40]), net.input([19, 40])
+    places = net.Range(np.int64(0), net.Squeeze(net.Shape(table, end=1)), np.int64(2))
+    y = net.MatMul(x, net.Transpose(net.Gather(table, places)))
+    check(net, y, [{"n": 74}, {"n": 5}], target=target)
+
+
 @seeds(30)
 def test_pooling(seed):
     case = Case(seed)

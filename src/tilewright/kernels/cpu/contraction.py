@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from tilewright import arith
-from tilewright.arith import Index, Var
+from tilewright.arith import Index, Opaque, Var
 from tilewright.kernels.access import is_contiguous
 from tilewright.kernels.cpu.packing import pack
 from tilewright.kernels.cpu.product import LeftReader, Product, Taps, product_of
@@ -261,8 +261,8 @@ class _Writer:
         shape = self.chunks, tiles, *p.taps, t.chunk // t.unroll
         turns = arith.ravel((chunk.number, tile, *taps, turn), shape)
         first, *others = self._deep_right(chunk.batch, (chunk.panel + 1) * t.width)
-        # Past the last panel, an index from data would itself be read out of range.
-        if not others:
+        # Past the last panel, an index that is read or checked would itself be out of range.
+        if not others and not any(isinstance(x, Opaque) for x in arith.leaves(first.offset)):
             prefetch_share(self.b, first.buffer, first.offset, turns, t.width * t.unroll, tiles)
 
     def _prefetch(self, chunk: _Chunk, tile: Index, taps: Sequence[Index], turn: Index) -> None:
